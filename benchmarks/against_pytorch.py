@@ -25,8 +25,7 @@ from benchmarks import peer
 from benchmarks.layers import layer_model, peer_layer_us
 from logs.store import open_log
 from tuner.frontend.builtin import bert_base
-from tuner.frontend.onnx_model import bind_shapes
-from tuner.frontend.pipeline import build_graph
+from tuner.frontend.pipeline import default_graph
 from tuner.job.options import DTYPE_NAMES
 
 KEPT_SCHEDULES = Path(__file__).parent / "schedules"
@@ -89,9 +88,9 @@ def worst_error(path: Path, bundle: Path, inputs: dict[str, Any], device: str) -
 
 def print_layers(path: Path, log: Path, dtype: str, with_peer: bool) -> None:
     with open_log(log) as opened:
-        evicted_bytes = opened.latest_run().setup.evicted_bytes
+        evicted_bytes = opened.run().setup.evicted_bytes
     model = onnx.load(path)
-    tasks = build_graph(model, bind_shapes(model, {})[0]).with_floats_as(DTYPE_NAMES[dtype]).tasks
+    tasks = default_graph(model).with_floats_as(DTYPE_NAMES[dtype]).tasks
     print(f"{'task':44} {'n':>2} {'us':>7} {'roofline':>8} {'peer':>7} {'ratio':>5}  strategy")
     for task, line in zip(tasks, tuner.show(log=log).tasks, strict=True):
         ours, theirs = (

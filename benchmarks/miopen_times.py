@@ -15,8 +15,7 @@ from statistics import geometric_mean
 from benchmarks.layers import Layer, layer_model
 from hwparams.products import PRODUCTS
 from strategies.tasks.task import Task
-from tuner.frontend.onnx_model import bind_shapes
-from tuner.frontend.pipeline import build_graph
+from tuner.frontend.pipeline import default_graph
 from tuner.job.options import DTYPE_NAMES
 from tuner.search.candidates import Candidates
 from tuner.search.estimate import roofline_us
@@ -28,7 +27,7 @@ FAR = 10
 @cache
 def task_of(layer: Layer, dtype: str) -> Task:
     model = layer_model([layer], DTYPE_NAMES[dtype])
-    (task,) = build_graph(model, bind_shapes(model, {})[0]).tasks
+    (task,) = default_graph(model).tasks
     return task
 
 

@@ -16,8 +16,7 @@ import tuner
 from benchmarks.layers import Layer, layer_model, peer_layer_us
 from hwparams.gpu import Gpu
 from logs.store import open_log
-from tuner.frontend.onnx_model import bind_shapes
-from tuner.frontend.pipeline import build_graph
+from tuner.frontend.pipeline import default_graph
 from tuner.job.options import DTYPE_NAMES
 from tuner.search.candidates import Candidate, Candidates
 
@@ -51,11 +50,11 @@ def run(dtype: str, device: str, time_s: float, log: Path) -> None:
         onnx.save(model, file.name)
         report = tuner.tune(file.name, device=device, time_s=time_s, log=log)
     with open_log(log) as opened:
-        gpu = Gpu.from_json((latest := opened.latest_run()).setup.gpu)
+        gpu = Gpu.from_json((latest := opened.run()).setup.gpu)
         trials = [trial for trial in opened.trials(latest) if trial.latency_us]
     print("layer                         us roofline    peer ratio first trials strategy")
     ratios, first_picks = [], []
-    tasks = build_graph(model, bind_shapes(model, {})[0]).tasks
+    tasks = default_graph(model).tasks
     for name, task, line in zip(LAYERS, tasks, report.tasks, strict=True):
         ours, theirs = line.latency_us, peer_layer_us(task, dtype, latest.setup.evicted_bytes)
         candidates = Candidates(task, gpu)

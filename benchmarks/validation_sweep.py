@@ -27,8 +27,7 @@ from strategies.tasks.task import Task
 from tuner.compiler import amdgpu
 from tuner.compiler.pipeline import compile_candidate
 from tuner.errors import TrialError
-from tuner.frontend.onnx_model import bind_shapes
-from tuner.frontend.pipeline import build_graph
+from tuner.frontend.pipeline import default_graph
 from tuner.search.candidates import Candidate
 from tuner.workers import Pool, usable_cores
 
@@ -41,7 +40,7 @@ def sample(gpu: Gpu, count: int) -> Iterator[tuple[Task, Candidate]]:
     random, families = np.random.default_rng(0), []
     for dtype in ("float32", "float16"):
         model = layer_model(LAYERS, dtype)
-        for task in build_graph(model, bind_shapes(model, {})[0]).tasks:
+        for task in default_graph(model).tasks:
             for name, tiles in (("tiled", vector_tiles), ("matrix", matrix_tiles)):
                 for knobs in tiles(gpu.arch, dtype):
                     knobs = cross(knobs, product(splits=(1,), buffers=(1, 2), prefetch=(1, 2, 3)))

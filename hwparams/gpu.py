@@ -19,6 +19,8 @@ class Gpu:
     integrated: bool = False
     registers_per_block: int = 65536
     """As HIP counts them. It is neither the register file nor local memory: no limit uses it."""
+    memory_mib: int = field(default=0, compare=False)
+    """Zero if unknown."""
     sources: dict[str, str] = field(default_factory=dict, compare=False)
     """Where each value came from, for a GPU that was queried."""
 
@@ -36,6 +38,10 @@ class Gpu:
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def identity_json(self) -> dict[str, Any]:
+        """What kernels and their times depend on."""
+        return asdict(replace(self, memory_mib=0, sources={}))
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Gpu":

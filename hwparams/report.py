@@ -89,6 +89,7 @@ def profile(report: Report) -> Gpu:
         registers_per_block=value(
             "registers_per_block", product.registers_per_block, 16 * KIB, MIB
         ),
+        memory_mib=report.values.get("memory_mib", 0),
         sources=sources,
     )
 

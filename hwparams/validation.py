@@ -7,6 +7,8 @@ from hwparams.matrix import MatrixInstruction
 from hwparams.occupancy import Count, register_limit, round_up
 
 MAX_WORK_ITEMS = 2**32 - 1
+MAX_ELEMENTS = 2**30
+"""Kernels index in 32 bits, and a tile that overhangs its buffer must not overflow them."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ def _at_most(rule: str, what: str, value: Count, limit: Count) -> Check:
 
 def _whole_waves(threads: Count, wave_size: int) -> Check:
     return Check("wave", "threads", threads, f"a multiple of {wave_size}", threads % wave_size != 0)
+
+
+def size_check(elements: int) -> Check:
+    return _at_most("size", "elements in a buffer", elements, MAX_ELEMENTS)
 
 
 def schedule_checks(

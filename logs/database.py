@@ -8,9 +8,11 @@ from typing import Any
 from sqlalchemy import URL, Connection, Engine, create_engine, event, inspect, make_url, select
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
-from logs.schema import FORMAT_VERSION, format_table, metadata
+from logs.migrations import FORMAT_VERSION, upgrade
+from logs.schema import format_table, metadata
 
 _BUSY_TIMEOUT_S = 60
+_WRITER_LOCK = int.from_bytes(b"gfxtune")
 
 
 class LogError(Exception):
@@ -21,12 +23,17 @@ class NotALogError(LogError):
     """It is missing, damaged, another program's, or from a newer version."""
 
 
-def _engine(location: str, create: bool) -> Engine:
+def _engine(location: str, create: bool, durable: bool) -> Engine:
     try:
         url = make_url(location) if "://" in location else URL.create("sqlite", database=location)
-        engine = create_engine(url)
+    except (ArgumentError, ValueError) as error:
+        raise NotALogError("the log's URL is not of the form postgresql://HOST/DATABASE") from error
+    if url.get_backend_name() not in ("sqlite", "postgresql"):
+        raise NotALogError(f"a log is SQLite or PostgreSQL, not {url.get_backend_name()}")
+    try:
+        engine = create_engine(url, pool_pre_ping=url.get_backend_name() != "sqlite")
     except (ArgumentError, ImportError) as error:
-        raise NotALogError(f"cannot open the log {location}: {error}") from error
+        raise NotALogError(f"{error}: PostgreSQL needs the extra gfxtune[postgres]") from error
     if url.get_backend_name() != "sqlite":
         return engine
     path = Path(url.database or "")
@@ -39,55 +46,68 @@ def _engine(location: str, create: bool) -> Engine:
     def configure(connection: Any, _: Any) -> None:
         connection.isolation_level = None  # we begin transactions ourselves, so that DDL is in one
         connection.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_S * 1000}")
-        connection.execute("PRAGMA synchronous = NORMAL")
+        connection.execute(f"PRAGMA synchronous = {'FULL' if durable else 'NORMAL'}")
+        connection.execute("PRAGMA trusted_schema = OFF")
 
     return engine
 
 
 class Database:
-    def __init__(self, location: str, create: bool) -> None:
-        self._engine = _engine(location, create)
-        self._is_sqlite = self._engine.dialect.name == "sqlite"
-        self.name = self._engine.url.database if self._is_sqlite else str(self._engine.url)
-        with self.transaction() as connection:
-            is_empty = self._check_format(connection)
-        if is_empty and not create:
-            raise NotALogError(f"the log {self.name} is empty: run `gfxtune tune` first")
-        if is_empty:
-            self._create()
+    """A commit always survives its process; if `durable`, also a loss of power."""
 
-    def _check_format(self, connection: Connection) -> bool:
-        """Whether the database is empty."""
+    def __init__(self, location: str, create: bool, durable: bool = False) -> None:
+        self._engine = _engine(location, create, durable)
+        self._is_sqlite = self._engine.dialect.name == "sqlite"
+        url = self._engine.url.set(query={})  # its text hides the password, but not the query's
+        self.name = str(url.database if self._is_sqlite else url)
+        with self.transaction() as connection:
+            version = self._version(connection)
+        if version is None and not create:
+            raise NotALogError(f"the log {self.name} is empty: run `gfxtune tune` first")
+        if version != FORMAT_VERSION:
+            self._bring_up_to_date()
+
+    def _version(self, connection: Connection) -> int | None:
+        """None for an empty database."""
         tables = inspect(connection).get_table_names()
         if not tables:
-            return True
+            return None
         if format_table.name not in tables:
             raise NotALogError(f"{self.name} is another program's database, not a gfxtune log")
         version = connection.scalar(select(format_table.c.version))
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise NotALogError(
                 f"the log {self.name} has format {version}, from a newer gfxtune;"
-                f" this one reads format {FORMAT_VERSION}"
+                f" this one reads formats up to {FORMAT_VERSION}"
             )
-        return False
+        return int(version)
 
-    def _create(self) -> None:
+    def _bring_up_to_date(self) -> None:
+        # So that readers and the writer do not wait for each other.
+        self._if_sqlite("PRAGMA journal_mode = WAL")
         with self.transaction(write=True) as connection:
-            if self._check_format(connection):
+            if (version := self._version(connection)) is None:
                 metadata.create_all(connection)
                 connection.execute(format_table.insert().values(version=FORMAT_VERSION))
+            else:
+                upgrade(connection, version)
+
+    def _if_sqlite(self, statement: str) -> None:
         if self._is_sqlite:
-            # So that readers and the writer do not wait for each other.
             with self._translated_errors(), self._engine.connect() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode = WAL")
+                connection.exec_driver_sql(statement)
+
+    def shrink(self) -> None:
+        """Gives freed space back, which PostgreSQL does by itself."""
+        self._if_sqlite("VACUUM")
 
     @contextmanager
     def _translated_errors(self) -> Iterator[None]:
         try:
             yield
         except DBAPIError as error:
-            reason = str(error.orig).strip()
-            if "not a database" in reason or "malformed" in reason:
+            reason = str(error.orig).strip().partition("\n")[0]
+            if any(sign in reason for sign in ("not a database", "malformed", "no such ")):
                 raise NotALogError(f"{self.name} is damaged, or not a log: {reason}") from error
             if "unable to open" in reason or "readonly" in reason:
                 reason += " (the file and its folder must be writable)"
@@ -98,6 +118,9 @@ class Database:
         with self._translated_errors(), self._engine.begin() as connection:
             if self._is_sqlite:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+            elif write:
+                # One writer at a time, as in SQLite: writers read what they then build on.
+                connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
             yield connection
 
     def close(self) -> None:

@@ -76,6 +76,11 @@ class Trial:
     """Seconds since the trial before it ended; their sum is the time spent."""
 
 
+def candidate_hash(strategy: str, knobs_json: str) -> int:
+    digest = hashlib.blake2b(f"{strategy}{knobs_json}".encode(), digest_size=8).digest()
+    return int.from_bytes(digest, signed=True)
+
+
 @dataclass(frozen=True)
 class Lesson:
     """Measured trials that do not count for a run, but that its cost model can learn from."""

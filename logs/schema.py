@@ -1,4 +1,4 @@
-"""The tables. A change here needs a new FORMAT_VERSION and a migration."""
+"""The tables. A change here needs a step in `migrations`, and a kept sample of the old format."""
 
 from typing import Any
 
@@ -15,9 +15,8 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
 )
-
-FORMAT_VERSION = 1
 
 metadata = MetaData()
 
@@ -63,6 +62,10 @@ runs = Table(
     Column("budget_trials", Integer),
     Column("budget_s", Double),
     Column("stopped", Text),
+    # The same in every log that the run is merged into.
+    _required("uid", Text, server_default=""),
+    _required("merged", Boolean, server_default=false()),
+    Index("runs_by_uid", "uid", unique=True),
 )
 
 run_tasks = Table(
@@ -98,5 +101,38 @@ trials = Table(
     Column("registers", Integer),
     _required("kept", Boolean),
     _required("wall_s", Double),
+    # A hash of the strategy and the knobs; null in a row that stands for `count` pruned trials.
+    Column("candidate", BigInteger),
+    _required("count", Integer, server_default="1"),
     Index("trials_by_task", "setup_id", "task_id", "kept", "cause"),
+    Index("trials_by_candidate", "setup_id", "task_id", "candidate"),
+)
+
+# Sums over `trials`, so that a report takes no longer as the log grows.
+tallies = Table(
+    "tallies",
+    metadata,
+    Column("run_id", ForeignKey("runs.id"), primary_key=True),
+    Column("task_id", ForeignKey("tasks.id"), primary_key=True),
+    Column("cause", Text, primary_key=True),  # empty for trials that worked
+    _required("trials", Integer),
+    _required("wall_s", Double),
+)
+
+jobs = Table(
+    "jobs",
+    metadata,
+    _id(),
+    _required("key", Text, unique=True),
+    _required("home", Text),
+    _required("name", Text),
+    _required("model", Text),
+    _required("options", JSON),
+    Column("budget_trials", Integer),
+    Column("budget_s", Double),
+    _required("submitted", Text),
+    _required("state", Text, index=True),
+    Column("run", ForeignKey("runs.id")),
+    Column("error", Text),
+    _required("notes", JSON),
 )

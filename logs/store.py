@@ -1,6 +1,7 @@
 """Reads and writes runs and trials. Each write is one transaction; any thread may call."""
 
 import json
+import uuid
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -12,20 +13,21 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, func, select
 
 from logs.database import Database, NotALogError
-from logs.records import Budget, Lesson, Run, Setup, TaskEntry, Trial
-from logs.schema import binaries, run_tasks, runs, setups, tasks, trials
+from logs.records import Budget, Lesson, Run, Setup, TaskEntry, Trial, candidate_hash
+from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
+from logs.tallies import count_trial
 
 Location = str | PathLike[str]
 
 
-def _id_of(connection: Connection, table: Table, key: str, **values: Any) -> int:
+def id_of(connection: Connection, table: Table, key: str, **values: Any) -> int:
     found = connection.scalar(select(table.c.id).where(table.c.key == key))
     if found is None:
         found = connection.scalar(table.insert().values(key=key, **values).returning(table.c.id))
     return int(found)
 
 
-def _fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
+def fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
     return {
         field.name: getattr(row, field.name)
         for field in fields(record)
@@ -34,20 +36,33 @@ def _fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
 
 
 def _trial(row: Row[Any]) -> Trial:
-    return Trial(**_fields_of(Trial, row) | {"knobs": json.loads(row.knobs)})
+    return Trial(**fields_of(Trial, row) | {"knobs": json.loads(row.knobs)})
 
 
-def of_its_tasks(run: Run) -> ColumnElement[bool]:
-    return trials.c.task_id.in_(select(run_tasks.c.task_id).where(run_tasks.c.run_id == run.id))
+def _knobs_json(trial: Trial) -> str:
+    return json.dumps(trial.knobs, sort_keys=True, separators=(",", ":"))
 
 
-def _setup_id(run: Run) -> ColumnElement[int]:
-    return select(runs.c.setup_id).where(runs.c.id == run.id).scalar_subquery()
+def _task_id(key: str) -> ColumnElement[int]:
+    return select(tasks.c.id).where(tasks.c.key == key).scalar_subquery()
+
+
+def task_ids(run: Run) -> Select[Any]:
+    return select(run_tasks.c.task_id).where(run_tasks.c.run_id == run.id)
+
+
+def setup_id(run: Run) -> ColumnElement[int]:
+    own = runs.alias()
+    return select(own.c.setup_id).where(own.c.id == run.id).scalar_subquery()
 
 
 def comparable(run: Run) -> ColumnElement[bool]:
     """The trials that count for a run, whichever run made them."""
-    return (trials.c.setup_id == _setup_id(run)) & of_its_tasks(run)
+    return (trials.c.setup_id == setup_id(run)) & trials.c.task_id.in_(task_ids(run))
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def _trials_where(*conditions: ColumnElement[bool]) -> Select[Any]:
@@ -65,19 +80,21 @@ class Log:
     def start_run(self, run: Run) -> Run:
         with self.database.transaction(write=True) as connection:
             row = runs.insert().values(
-                setup_id=_id_of(connection, setups, run.setup.key, **asdict(run.setup)),
-                started=datetime.now(UTC).isoformat(timespec="seconds"),
+                setup_id=id_of(connection, setups, run.setup.key, **asdict(run.setup)),
+                uid=uuid.uuid4().hex,
+                started=now(),
                 model=run.model,
                 model_sha256=run.model_sha256,
                 options=run.options,
                 budget_trials=run.budget.trials,
                 budget_s=run.budget.seconds,
+                stopped=run.stopped,
             )
             run_id = connection.scalar(row.returning(runs.c.id))
             for position, entry in enumerate(run.tasks):
                 values = asdict(entry)
                 key, definition = values.pop("key"), values.pop("definition")
-                values["task_id"] = _id_of(connection, tasks, key, definition=definition)
+                values["task_id"] = id_of(connection, tasks, key, definition=definition)
                 connection.execute(
                     run_tasks.insert().values(run_id=run_id, position=position, **values)
                 )
@@ -92,22 +109,21 @@ class Log:
             )
         return run
 
-    def latest_run(self) -> Run:
-        found = self.rows(select(runs).order_by(runs.c.id.desc()).limit(1))
+    def run(self, number: int | None = None) -> Run:
+        """Runs are numbered from 1; None is the latest, and the log's own before merged ones."""
+        found = self.runs(1, *[] if number is None else [runs.c.id == min(number, 2**31 - 1)])
         if not found:
-            raise NotALogError(f"the log {self.database.name} has no run yet: run `gfxtune tune`")
-        return self._run(found[0])
+            what = "yet: run `gfxtune tune`" if number is None else number
+            raise NotALogError(f"the log {self.database.name} has no run {what}")
+        return found[0]
 
-    def run(self, number: int | None) -> Run:
-        """Runs are numbered from 1; None is the latest."""
-        if number is None:
-            return self.latest_run()
-        found = {row.id: row for row in self.rows(select(runs))}
-        if number not in found:
-            raise NotALogError(
-                f"the log {self.database.name} has {len(found)} runs, so no run {number}"
-            )
-        return self._run(found[number])
+    def runs(self, limit: int, *conditions: ColumnElement[bool]) -> list[Run]:
+        """The latest first."""
+        latest = select(runs).where(*conditions).order_by(runs.c.merged, runs.c.id.desc())
+        return [self._run(row) for row in self.rows(latest.limit(limit))]
+
+    def finished_runs(self, model_sha256: str, limit: int) -> list[Run]:
+        return self.runs(limit, runs.c.model_sha256 == model_sha256, runs.c.stopped.is_not(None))
 
     def _run(self, row: Row[Any]) -> Run:
         (setup,) = self.rows(select(setups).where(setups.c.id == row.setup_id))
@@ -116,9 +132,9 @@ class Log:
             model=row.model,
             model_sha256=row.model_sha256,
             options=row.options,
-            setup=Setup(**_fields_of(Setup, setup)),
+            setup=Setup(**fields_of(Setup, setup)),
             tasks=[
-                TaskEntry(**_fields_of(TaskEntry, e))
+                TaskEntry(**fields_of(TaskEntry, e))
                 for e in self.rows(entries.order_by("position"))
             ],
             budget=Budget(row.budget_trials, row.budget_s),
@@ -127,10 +143,14 @@ class Log:
         )
 
     def add_trial(self, run: Run, trial: Trial, binary: bytes | None = None) -> None:
-        values = asdict(trial) | {
-            "knobs": json.dumps(trial.knobs, sort_keys=True, separators=(",", ":"))
+        knobs, values = _knobs_json(trial), asdict(trial)
+        task_id = _task_id(values.pop("task"))
+        values |= {
+            "knobs": knobs,
+            "candidate": candidate_hash(trial.strategy, knobs),
+            # A dying worker's last words can be any bytes, and PostgreSQL takes no zeros.
+            "message": trial.message and trial.message.replace("\0", ""),
         }
-        task_id = select(tasks.c.id).where(tasks.c.key == values.pop("task")).scalar_subquery()
         with self.database.transaction(write=True) as connection:
             stored = select(binaries.c.sha256).where(binaries.c.sha256 == trial.binary_sha256)
             if binary is not None and connection.scalar(stored) is None:
@@ -139,77 +159,114 @@ class Log:
                 )
             connection.execute(
                 trials.insert().values(
-                    run_id=run.id, setup_id=_setup_id(run), task_id=task_id, **values
+                    run_id=run.id, setup_id=setup_id(run), task_id=task_id, **values
                 )
             )
+            count_trial(connection, run.id, task_id, trial)
 
-    def trials(self, run: Run) -> list[Trial]:
-        return [
-            _trial(row) for row in self.rows(_trials_where(comparable(run)).order_by(trials.c.id))
-        ]
+    def trials(self, run: Run, latest: int | None = None) -> list[Trial]:
+        """In order; with `latest`, only so many, and those that have led their task."""
+        query = _trials_where(comparable(run), trials.c.candidate.is_not(None))
+        if latest is not None:
+            ids = select(trials.c.id).where(comparable(run))
+            recent = ids.order_by(trials.c.id.desc()).limit(latest).subquery()
+            chosen = select(recent).union(ids.where(trials.c.kept))
+            query = _trials_where(trials.c.id.in_(chosen), trials.c.candidate.is_not(None))
+        return [_trial(row) for row in self.rows(query.order_by(trials.c.id))]
 
-    def winners(self, run: Run, among_first: int | None = None) -> dict[str, Trial]:
+    def result_of(self, run: Run, wanted: Trial) -> Trial | None:
+        """What came of that task, strategy and knobs in the run's set-up, if they were tried."""
+        same = _trials_where(
+            trials.c.setup_id == setup_id(run),
+            trials.c.task_id == _task_id(wanted.task),
+            trials.c.candidate == candidate_hash(wanted.strategy, _knobs_json(wanted)),
+        )
+        return next(map(_trial, self.rows(same.limit(1))), None)
+
+    def leaders(self, run: Run) -> list[Any]:
+        """The rows of the checked trials that could win, in order."""
+        return self.rows(_trials_where(comparable(run), trials.c.kept).order_by(trials.c.id))
+
+    def winners(self, run: Run, up_to_id: int | None = None) -> dict[str, Trial]:
         """The fastest checked trial of each task that has one."""
-        kept = _trials_where(comparable(run), trials.c.kept)
-        if among_first is not None:
-            first = select(trials.c.id).where(comparable(run)).order_by(trials.c.id)
-            kept = kept.where(trials.c.id.in_(first.limit(among_first)))
-        slowest_first = kept.order_by(trials.c.latency_us.desc(), trials.c.id.desc())
-        return {row.task: _trial(row) for row in self.rows(slowest_first)}
+        rows = [row for row in self.leaders(run) if up_to_id is None or row.id <= up_to_id]
+        rows.sort(key=lambda row: (row.latency_us, row.id), reverse=True)
+        return {task: _trial(row) for task, row in {row.task: row for row in rows}.items()}
 
     def related_winners(self, run: Run) -> list[Trial]:
         """What did well on the run's tasks in other set-ups with its architecture, measured
         ones and fast ones first. They are hints for a search, and count for nothing."""
-        others = (setups.c.arch == run.setup.arch) & (setups.c.key != run.setup.key)
-        kept = _trials_where(others, of_its_tasks(run), trials.c.kept).join(setups)
-        return [
-            _trial(row) for row in self.rows(kept.order_by(~setups.c.measured, trials.c.latency_us))
-        ]
+        others = select(setups.c.id).where(
+            setups.c.arch == run.setup.arch, setups.c.key != run.setup.key
+        )
+        kept = _trials_where(
+            trials.c.setup_id.in_(others), trials.c.task_id.in_(task_ids(run)), trials.c.kept
+        )
+        best_first = kept.join(setups).order_by(~setups.c.measured, trials.c.latency_us)
+        return [_trial(row) for row in self.rows(best_first)]
 
-    def lessons(self, run: Run, limit: int) -> list[Lesson]:
-        """From the latest `limit` other trials measured on the run's architecture, latest first."""
-        alike = (setups.c.arch == run.setup.arch) & setups.c.measured
-        latest = _trials_where(alike, ~comparable(run)).join(setups).order_by(trials.c.id.desc())
-        groups: dict[tuple[int, int], list[Trial]] = {}
-        for row in self.rows(latest.limit(limit)):
-            groups.setdefault((row.task_id, row.setup_id), []).append(_trial(row))
-        wanted = tasks.c.id.in_({task for task, _ in groups})
-        definitions = dict(self.rows(select(tasks.c.id, tasks.c.definition).where(wanted)))
-        gpus = dict(self.rows(select(setups.c.id, setups.c.gpu).where(alike)))
-        return [
-            Lesson(definitions[task], gpus[setup], found) for (task, setup), found in groups.items()
-        ]
+    def lessons(self, run: Run, limit: int, trials_each: int) -> list[Lesson]:
+        """Of the latest other tasks and set-ups that were measured on the run's architecture."""
+        own = (runs.c.setup_id == setup_id(run)) & tallies.c.task_id.in_(task_ids(run))
+        pairs = (
+            select(runs.c.setup_id, tallies.c.task_id)
+            .select_from(tallies.join(runs).join(setups))
+            .where(setups.c.arch == run.setup.arch, setups.c.measured, ~own)
+            .group_by(runs.c.setup_id, tallies.c.task_id)
+            .order_by(func.max(runs.c.id).desc(), func.sum(tallies.c.trials).desc())
+        )
+        lessons = []
+        for setup, task in self.rows(pairs.limit(limit)):
+            ids = select(trials.c.id).where(
+                trials.c.setup_id == setup,
+                trials.c.task_id == task,
+                trials.c.candidate.is_not(None),
+            )
+            latest = ids.order_by(trials.c.id.desc()).limit(trials_each)
+            found = self.rows(_trials_where(trials.c.id.in_(latest)).order_by(trials.c.id))
+            ((definition,),) = self.rows(select(tasks.c.definition).where(tasks.c.id == task))
+            ((gpu,),) = self.rows(select(setups.c.gpu).where(setups.c.id == setup))
+            lessons.append(Lesson(definition, gpu, [_trial(row) for row in found]))
+        return lessons
 
     def outcomes(self, run: Run) -> dict[str, Counter[str | None]]:
         """For each task, its trials by cause of failure; None counts those that worked."""
         counted = (
-            select(tasks.c.key, trials.c.cause, func.count()).join(tasks).where(comparable(run))
+            select(tasks.c.key, tallies.c.cause, func.sum(tallies.c.trials))
+            .select_from(tallies.join(runs).join(tasks))
+            .where(runs.c.setup_id == setup_id(run), tallies.c.task_id.in_(task_ids(run)))
         )
         result = {entry.key: Counter[str | None]() for entry in run.tasks}
-        for key, cause, count in self.rows(counted.group_by(tasks.c.key, trials.c.cause)):
-            result[key][cause] = count
+        for key, cause, count in self.rows(counted.group_by(tasks.c.key, tallies.c.cause)):
+            result[key][cause or None] = count
         return result
 
     def spent(self, run: Run) -> tuple[int, float]:
         """The trials and seconds of this run alone."""
-        sums = select(func.count(), func.coalesce(func.sum(trials.c.wall_s), 0))
-        count, seconds = self.rows(sums.where(trials.c.run_id == run.id))[0]
-        return count, seconds
+        sums = select(func.sum(tallies.c.trials), func.sum(tallies.c.wall_s))
+        count, seconds = self.rows(sums.where(tallies.c.run_id == run.id))[0]
+        return count or 0, seconds or 0
 
     def trials_for_same_model(self, run: Run) -> int:
-        same_model = select(runs.c.id).where(runs.c.model_sha256 == run.model_sha256)
-        counted = select(func.count()).where(comparable(run), trials.c.run_id.in_(same_model))
-        return int(self.rows(counted)[0][0])
+        """The run need not be in the log yet."""
+        counted = (
+            select(func.sum(tallies.c.trials))
+            .select_from(tallies.join(runs).join(setups).join(tasks))
+            .where(setups.c.key == run.setup.key, runs.c.model_sha256 == run.model_sha256)
+            .where(tasks.c.key.in_([entry.key for entry in run.tasks]))
+        )
+        return int(self.rows(counted)[0][0] or 0)
 
     def binary(self, sha256: str) -> bytes:
         found = self.rows(select(binaries.c.data).where(binaries.c.sha256 == sha256))
         if not found:
-            raise NotALogError(f"the log {self.database.name} is damaged: it lacks a winner's code")
+            what = "lacks the code of a trial: it is pruned, or damaged"
+            raise NotALogError(f"the log {self.database.name} {what}")
         return bytes(found[0].data)
 
 
 @contextmanager
-def open_log(location: Location, create: bool = False) -> Iterator[Log]:
+def open_log(location: Location, create: bool = False, durable: bool = False) -> Iterator[Log]:
     """`location` is a path, or an SQLAlchemy URL."""
-    with closing(Database(str(location), create)) as database:
+    with closing(Database(str(location), create, durable)) as database:
         yield Log(database)

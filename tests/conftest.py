@@ -1,11 +1,15 @@
 import json
 import os
+import sqlite3
 import subprocess
 import sys
+import uuid
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+from sqlalchemy import create_engine
 
 from tests import fake_hip, models
 
@@ -39,6 +43,33 @@ def real_hip():
     if not (root := os.environ.get("GFXTUNE_TEST_ROCM")):
         skip_without("GFXTUNE_TEST_ROCM, a folder with lib/libamdhip64.so")
     return root
+
+
+@pytest.fixture
+def new_postgres_url():
+    """Makes empty databases on the server that GFXTUNE_TEST_POSTGRES names."""
+    if not (server := os.environ.get("GFXTUNE_TEST_POSTGRES")):
+        skip_without("GFXTUNE_TEST_POSTGRES, the URL of a PostgreSQL server")
+    engine, names = create_engine(server, isolation_level="AUTOCOMMIT"), []
+    with engine.connect() as connection:
+
+        def make():
+            names.append(f"test_{uuid.uuid4().hex}")
+            connection.exec_driver_sql(f"CREATE DATABASE {names[-1]}")
+            return engine.url.set(database=names[-1]).render_as_string(hide_password=False)
+
+        yield make
+        for name in names:
+            connection.exec_driver_sql(f"DROP DATABASE {name} WITH (FORCE)")
+    engine.dispose()
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def new_location(request, tmp_path):
+    """Makes places for logs, on each back end."""
+    if request.param == "postgres":
+        return request.getfixturevalue("new_postgres_url")
+    return lambda: tmp_path / f"odd name?#%{uuid.uuid4().hex}.db"
 
 
 @pytest.fixture
@@ -113,3 +144,12 @@ def tuned(tmp_path_factory):
     models.saved(models.small_network(), shell.folder)
     shell("tune", "model.onnx", "--target", "mi210", "--export", "bundle")
     return shell
+
+
+def rows(shell, query="select id, task_id, strategy, knobs from trials order by id"):
+    with (
+        suppress(sqlite3.OperationalError),
+        closing(sqlite3.connect(f"file:{shell.folder}/gfxtune.db?mode=ro", uri=True)) as log,
+    ):
+        return log.execute(query).fetchall()
+    return []

@@ -14,6 +14,7 @@ import struct
 import subprocess
 import sys
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -36,7 +37,8 @@ PROTOTYPES = {
     "hipStreamSynchronize": "p", "hipEventCreateWithFlags": "pu", "hipEventDestroy": "p",
     "hipEventRecord": "pp", "hipEventElapsedTime": "ppp", "hipStreamBeginCapture": "pi",
     "hipStreamEndCapture": "pp", "hipGraphInstantiateWithFlags": "ppz", "hipGraphLaunch": "pp",
-    "hipGraphDestroy": "p", "hipGraphExecDestroy": "p",
+    "hipGraphDestroy": "p", "hipGraphExecDestroy": "p", "hipDeviceGetPCIBusId": "pii",
+    "hipDeviceTotalMem": "pi",
 }  # fmt: skip
 C_TYPES = {"p": "void*", "z": "unsigned long", "u": "unsigned", "i": "int", "b": "unsigned char"}
 MI210 = {"name": "AMD Instinct MI210", "arch": "gfx90a:sramecc+:xnack-", "processors": 104}
@@ -196,6 +198,14 @@ class Runtime:
 
     def hipGetDevicePropertiesR0600(self, out, index):
         self.properties(out, index, 1472, 1160)
+
+    def hipDeviceGetPCIBusId(self, out, size, index):
+        # Each test has GPUs of its own.
+        machine = zlib.crc32(self.settings.get("faults", "").encode())
+        put(out, f"{size}s", f"{machine:x}:{index:02x}:00.0".encode())
+
+    def hipDeviceTotalMem(self, out, index):
+        put(out, "Q", self.settings.get("memory", 1 << 32))
 
     def hipMemGetInfo(self, free, total):
         put(free, "Q", 1 << 31)

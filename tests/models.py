@@ -8,7 +8,7 @@ import onnxruntime
 from onnx import helper, numpy_helper
 
 from tuner.frontend.onnx_model import bind_shapes
-from tuner.frontend.pipeline import build_graph
+from tuner.frontend.pipeline import default_graph
 
 
 class Builder:
@@ -83,7 +83,7 @@ def small_network(batch=1, seed=0):
 
 
 def graph_of(model, dtype=None):
-    graph = build_graph(model, bind_shapes(model, {})[0])
+    graph = default_graph(model)
     return graph.with_floats_as(dtype) if dtype else graph
 
 

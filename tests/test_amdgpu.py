@@ -6,7 +6,7 @@ import pytest
 
 import tuner
 from tests import models
-from tuner.measure.devices import find_device
+from tuner.measure.devices import find_devices
 from tuner.measure.doctor import examine
 
 pytestmark = pytest.mark.amdgpu
@@ -39,7 +39,7 @@ def tuned_and_checked(model, folder, tolerance, **options):
 
 
 def test_describe_the_machine():
-    gpu = find_device(None).gpu
+    gpu = find_devices(None)[0].gpu
     print(platform.platform(), gpu, *examine(), sep="\n")
     assert gpu.arch.vendor == "amd"
 

@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tuner.errors import GfxtuneError, InputError
+from tuner.job.listener import Listener
 
 if TYPE_CHECKING:
+    from logs.merging import Merged
+    from logs.pruning import Pruned
     from logs.records import CurvePoint
     from tuner.bundle.bench import Benchmark
     from tuner.bundle.cpu_runtime import CpuModel
     from tuner.bundle.runtime import GpuModel
-    from tuner.job.listener import Listener
+    from tuner.bundle.variants import Variants
     from tuner.job.report import Report
 
 __all__ = [
@@ -26,6 +29,8 @@ __all__ = [
     "bench",
     "export",
     "load",
+    "merge",
+    "prune",
     "replay",
     "resume",
     "show",
@@ -41,7 +46,7 @@ def tune(
     *,
     target: StrPath | None = None,
     device: str | int | None = None,
-    shapes: Mapping[str, Sequence[int]] | None = None,
+    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
     dtype: str | None = None,
     max_threads: int | None = None,
     trials: int | None = None,
@@ -49,40 +54,45 @@ def tune(
     strategy: str | None = None,
     seed: int = 0,
     schedules: StrPath | None = None,
+    ray: str | None = None,
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
 ) -> Report:
     """Tunes an ONNX file or a built-in model: by estimate for `target`, or else on `device`."""
     started = time.monotonic()  # The imports count against the budget too.
     from tuner.job import lifecycle
-    from tuner.job.options import Options, budget_of
+    from tuner.job.options import Options, budget_of, shape_list
 
     options = Options(
         target=None if target is None else str(target),
         device=None if device is None else str(device),
-        shapes={name: [int(n) for n in shape] for name, shape in (shapes or {}).items()},
+        shapes={name: shape_list(name, given) for name, given in (shapes or {}).items()},
         dtype=dtype,
         max_threads=max_threads,
         strategy=strategy,
         seed=seed,
         schedules=None if schedules is None else str(schedules),
     )
-    return lifecycle.tune(str(model), options, budget_of(trials, time_s), log, listener, started)
+    context = lifecycle.Context(log, listener or Listener(), ray, started)
+    return lifecycle.tune(str(model), options, budget_of(trials, time_s), context)
 
 
 def resume(
     *,
     trials: int | None = None,
     time_s: float | None = None,
+    run: int | None = None,
+    ray: str | None = None,
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
 ) -> Report:
-    """Continues the log's latest run to its budget, to which `trials` or `time_s` adds."""
+    """Continues a run, by default the latest, to its budget, to which `trials` or `time_s` adds."""
     started = time.monotonic()
     from tuner.job import lifecycle
     from tuner.job.options import budget_of
 
-    return lifecycle.resume(budget_of(trials, time_s), log, listener, started)
+    context = lifecycle.Context(log, listener or Listener(), ray, started)
+    return lifecycle.resume(run, budget_of(trials, time_s), context)
 
 
 def show(*, log: StrPath = DEFAULT_LOG, run: int | None = None) -> Report:
@@ -113,26 +123,58 @@ def replay(
 
 
 def export(
-    folder: StrPath, *, log: StrPath = DEFAULT_LOG, listener: Listener | None = None
+    folder: StrPath,
+    *,
+    run: int | None = None,
+    log: StrPath = DEFAULT_LOG,
+    listener: Listener | None = None,
 ) -> Report:
-    """Writes the latest run's winners as a bundle."""
+    """Writes a run's winners as a bundle; by default, the latest's."""
     from tuner.job import lifecycle
 
-    return lifecycle.export(Path(folder), log, listener)
+    return lifecycle.export(Path(folder), run, lifecycle.Context(log, listener or Listener()))
+
+
+def merge(*sources: StrPath, log: StrPath = DEFAULT_LOG) -> list[Merged]:
+    """Adds what other logs know to `log`, which is made if it does not exist."""
+    from logs import merging
+    from tuner.job.report import using_log
+
+    with ExitStack() as stack:
+        opened = [stack.enter_context(using_log(source)) for source in sources]
+        target = stack.enter_context(using_log(log, create=True))
+        return [merging.merge(source, target) for source in opened]
+
+
+def prune(*, log: StrPath = DEFAULT_LOG) -> Pruned:
+    """Drops all that no winner, count or curve needs."""
+    from logs import pruning
+    from tuner.job.report import using_log
+
+    with using_log(log) as opened:
+        return pruning.prune(opened)
 
 
 def load(
     folder: StrPath, *, device: str | int | None = None, cpu: bool = False
-) -> GpuModel | CpuModel:
+) -> GpuModel | CpuModel | Variants:
     """A bundle as a function from named arrays to named arrays."""
-    if not cpu:
-        return _load_on_gpu(folder, device)
-    if device is not None:
-        raise InputError("give a device, or ask for the CPU, but not both")
-    from tuner.bundle.cpu_runtime import CpuModel
-    from tuner.bundle.manifest import Bundle
+    from tuner.bundle.manifest import variants_of
+    from tuner.bundle.variants import Variants
 
-    return CpuModel(Bundle(Path(folder)))
+    if cpu and device is not None:
+        raise InputError("give a device, or ask for the CPU, but not both")
+    models: Sequence[GpuModel | CpuModel]
+    if cpu:
+        from tuner.bundle.cpu_runtime import CpuModel
+
+        models = [CpuModel(bundle) for bundle in variants_of(Path(folder))]
+    else:
+        from tuner.bundle.runtime import GpuModel
+
+        spec = None if device is None else str(device)
+        models = [GpuModel(bundle, spec) for bundle in variants_of(Path(folder))]
+    return models[0] if len(models) == 1 else Variants(models)
 
 
 def bench(
@@ -148,23 +190,21 @@ def bench(
     `against` names a library to time on `model`, which is by default that of the latest run."""
     from tuner.bundle.bench import bench
     from tuner.bundle.manifest import Bundle
+    from tuner.bundle.runtime import GpuModel
     from tuner.bundle.trace import write_trace
+    from tuner.measure.exclusion import sole_use
 
+    bundle = Bundle(Path(folder))
     if against is not None:
         from tuner.peers.comparison import job_for, time_peer
 
-        job = job_for(against, Bundle(Path(folder)), None if model is None else str(model), log)
-    with closing(_load_on_gpu(folder, device)) as loaded:
-        result = bench(loaded)
-        if trace is not None:
-            write_trace(loaded, result.latency_us, Path(trace))
-    return (
-        result if against is None else replace(result, peer=time_peer(against, job, loaded.device))
-    )
-
-
-def _load_on_gpu(folder: StrPath, device: str | int | None) -> GpuModel:
-    from tuner.bundle.manifest import Bundle
-    from tuner.bundle.runtime import GpuModel
-
-    return GpuModel(Bundle(Path(folder)), None if device is None else str(device))
+        job = job_for(against, bundle, None if model is None else str(model), log)
+    loaded = GpuModel(bundle, None if device is None else str(device))
+    with sole_use(loaded.device):
+        with closing(loaded):
+            result = bench(loaded)
+            if trace is not None:
+                write_trace(loaded, result.latency_us, Path(trace))
+        if against is None:
+            return result
+        return replace(result, peer=time_peer(against, job, loaded.device))

@@ -8,12 +8,12 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 from tuner.errors import GfxtuneError, TrialError
 
@@ -26,6 +26,15 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 class ClosedError(Exception):
     """The pool was closed under a call; that says nothing about the call."""
+
+
+class Workers(Protocol):
+    """Processes that any thread may call, on this machine or on a cluster."""
+
+    size: int
+
+    def call(self, function: Callable[..., Result], *args: Any, deadline_s: float) -> Result:
+        """Raises what the function raised, or TrialError with the cause "crash" or "hang"."""
 
 
 def usable_cores() -> int:
@@ -105,7 +114,6 @@ class Worker:
         return f"the worker died ({how})" + (f": {lines[-1]}" if lines else "")
 
     def call(self, function: Callable[..., Result], *args: Any, deadline_s: float) -> Result:
-        """Raises what the function raised, or TrialError with the cause "crash" or "hang"."""
         with self._lock:
             if not self._closed and self._process.poll() is not None:
                 self._start()
@@ -127,7 +135,7 @@ class Worker:
 
 
 class Pool:
-    """Workers that any thread may borrow."""
+    """Workers on this machine."""
 
     def __init__(self, size: int, preload: Sequence[str], single_threaded: bool = True) -> None:
         self.size = size
@@ -136,17 +144,12 @@ class Pool:
         for worker in self._workers:
             self._idle.put(worker)
 
-    @contextmanager
-    def borrow(self) -> Iterator[Worker]:
+    def call(self, function: Callable[..., Result], *args: Any, deadline_s: float) -> Result:
         worker = self._idle.get()
         try:
-            yield worker
+            return worker.call(function, *args, deadline_s=deadline_s)
         finally:
             self._idle.put(worker)
-
-    def call(self, function: Callable[..., Result], *args: Any, deadline_s: float) -> Result:
-        with self.borrow() as worker:
-            return worker.call(function, *args, deadline_s=deadline_s)
 
     def close(self) -> None:
         for worker in self._workers:

@@ -134,6 +134,17 @@ def _operand(load: Load, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, 
     return dense.astype(np.float64, order="C").reshape([volume(group) for group in groups])
 
 
+def working_bytes(body: Body) -> int:
+    """Roughly what `evaluate` holds at once: two float64 copies of its largest array."""
+    if isinstance(body, Attention):
+        return working_bytes(body.scores)
+    if isinstance(body, LoopNest):
+        summed = max((volume(reduction.axes) for reduction in body.value.find(Reduce)), default=1)
+        return 16 * max(volume(body.axes), volume(body.rows) * summed)
+    batch, rows, columns, depth = body.sizes
+    return 16 * batch * max(rows * depth, depth * columns, rows * columns)
+
+
 def evaluate(body: Body, arrays: Mapping[str, Array]) -> Array:
     """The flat output, from flat inputs. A plain copy keeps its type; all else is widened."""
     if isinstance(body, LoopNest):

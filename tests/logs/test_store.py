@@ -8,45 +8,28 @@ import pytest
 
 from logs.curve import curve
 from logs.database import LogError, NotALogError
-from logs.records import Budget, CurvePoint, Run, Setup, TaskEntry, Trial
+from logs.records import CurvePoint, Trial
 from logs.store import open_log
+from tests.log_records import RUN, SETUP, TASKS, kept
 from tests.log_writer import write_trials
 
-SETUP = Setup("gfx942", {"name": "mi300x"}, True, 0, "", "a compiler", "")
-TASKS = [
-    TaskEntry("a", "first'; drop table trials; --", 2, 10, 1.0, {"lds": 3}),
-    TaskEntry("b", "second", 1, 20, 1.0, {}),
-]
-RUN = Run("model.onnx", "0" * 64, {"seed": 0}, SETUP, TASKS, Budget(40))
-
-
-def kept(task, latency_us, **fields):
-    return Trial(
-        task,
-        "tiled",
-        {"x": int(latency_us)},
-        latency_us,
-        binary_sha256=f"{task}{latency_us}",
-        kept=True,
-        wall_s=1,
-        **fields,
-    )
+only_sqlite = pytest.mark.parametrize("new_location", ["sqlite"], indirect=True)
 
 
 @pytest.fixture
-def path(tmp_path):
-    with open_log(tmp_path / "odd name?#%.db", create=True) as log:
+def path(new_location):
+    with open_log(path := new_location(), create=True) as log:
         run = log.start_run(RUN)
         unchecked = Trial("a", "tiled", {"x": 0}, 1.0, wall_s=1)
-        failure = Trial("b", "tiled", {"x": 0}, cause="hang", message="no answer", wall_s=1)
+        failure = Trial("b", "tiled", {"x": 0}, cause="hang", message="no answer\0", wall_s=1)
         for trial in (kept("a", 10), failure, kept("b", 7), unchecked, kept("a", 4), kept("b", 9)):
             log.add_trial(run, trial, b"code" if trial.kept else None)
-    return tmp_path / "odd name?#%.db"
+    return path
 
 
 def test_a_run_comes_back_as_it_went_in(path):
     with open_log(path) as log:
-        run = log.latest_run()
+        run = log.run()
         assert run == replace(RUN, id=run.id)
         assert log.winners(run) == {"a": kept("a", 4), "b": kept("b", 7)}
         assert log.outcomes(run) == {"a": {None: 3}, "b": {None: 2, "hang": 1}}
@@ -69,10 +52,10 @@ def test_two_writers_and_a_reader_lose_no_rows(path):
     with ProcessPoolExecutor(2, get_context("spawn")) as pool, open_log(path) as log:
         writers, counts = [pool.submit(write_trials, path, 150) for _ in range(2)], []
         while not all(writer.done() for writer in writers):
-            counts.append(len(log.trials(log.latest_run())))
+            counts.append(len(log.trials(log.run())))
         assert [writer.result() for writer in writers] == [150, 150]
         assert counts == sorted(counts)
-        assert len(log.trials(log.latest_run())) == 306
+        assert len(log.trials(log.run())) == 306
 
 
 def altered(path, statement):
@@ -80,6 +63,7 @@ def altered(path, statement):
         connection.execute(statement)
 
 
+@only_sqlite
 @pytest.mark.parametrize("create", [False, True])
 @pytest.mark.parametrize(
     ("damage", "reason"),
@@ -107,13 +91,14 @@ def test_reading_creates_no_log(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@only_sqlite
 @pytest.mark.parametrize(
     ("limit", "reason"),
     [("max_page_count = 1", "disk is full"), ("query_only = 1", "must be writable")],
 )
 def test_a_write_that_fails_says_why_and_loses_nothing(path, limit, reason):
     with open_log(path) as log:
-        run = log.latest_run()
+        run = log.run()
         with log.database.transaction() as connection:
             connection.exec_driver_sql(f"PRAGMA {limit}")
         with pytest.raises(LogError, match=reason):
@@ -124,8 +109,33 @@ def test_a_write_that_fails_says_why_and_loses_nothing(path, limit, reason):
 
 def test_other_tasks_on_the_same_architecture_are_lessons(path):
     with open_log(path) as log:
-        (lesson,) = log.lessons(log.start_run(replace(RUN, tasks=TASKS[:1])), limit=2)
-        assert (lesson.gpu, lesson.trials) == (SETUP.gpu, [kept("b", 9), kept("b", 7)])
+        (lesson,) = log.lessons(log.start_run(replace(RUN, tasks=TASKS[:1])), 9, trials_each=2)
+        assert (lesson.gpu, lesson.trials) == (SETUP.gpu, [kept("b", 7), kept("b", 9)])
         assert (
-            log.lessons(log.start_run(replace(RUN, setup=replace(SETUP, arch="gfx90a"))), 9) == []
+            log.lessons(log.start_run(replace(RUN, setup=replace(SETUP, arch="gfx90a"))), 9, 9)
+            == []
         )
+
+
+def test_old_trials_are_left_out_but_can_be_looked_up(path):
+    with open_log(path) as log:
+        run = log.run()
+        assert [trial.latency_us for trial in log.trials(run, latest=3)] == [10, 7, 1, 4, 9]
+        assert log.result_of(run, Trial("b", "tiled", {"x": 0})).cause == "hang"
+        assert log.result_of(run, Trial("b", "matrix", {"x": 0})) is None
+        assert log.result_of(run, Trial("b", "tiled", {"x": 4})) is None
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "postgresql://me:secret@/none?host={folder}",
+        "postgresql://me@/none?host={folder}&password=secret",
+        "postgresql://me:secret@localhost:port/none",
+        "mysql://me:secret@/none",
+    ],
+)
+def test_no_error_shows_a_password(url, tmp_path):
+    with pytest.raises(LogError) as caught, open_log(url.format(folder=tmp_path.parent)):
+        pass
+    assert "secret" not in str(caught.value)

@@ -26,6 +26,10 @@ class CpuModel:
             for file, name in {(launch.llvm_ir, launch.kernel) for launch in manifest.launches}
         }
 
+    def close(self) -> None:
+        self._kernels.clear()
+        self._weights.clear()
+
     def __call__(self, /, **inputs: Array) -> dict[str, Array]:
         manifest = self.manifest
         manifest.check_inputs(inputs)

@@ -2,7 +2,11 @@
 
 import hashlib
 import io
+import json
 import re
+import shutil
+import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -26,9 +30,8 @@ from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
 from tuner.compiler.utilities import compile_signal
 from tuner.errors import InputError
 from tuner.frontend.graph import Graph, Step
-from tuner.frontend.verification import seeded_inputs
 from tuner.measure.checking import model_tolerance, pack_weight
-from tuner.workers import Pool
+from tuner.workers import Workers
 
 WEIGHTS, SCHEDULES, SELF_CHECK = "weights.safetensors", "schedules.json", "self-check.npz"
 
@@ -114,18 +117,17 @@ class _Writer:
 
     def write_self_check(self) -> None:
         """Raw bytes, since .npz has no bf16."""
-        inputs, stream = seeded_inputs(self.graph), io.BytesIO()
-        arrays = [*inputs.values(), *self.graph.evaluate(inputs).values()]
+        (inputs, outputs), stream = self.graph.example, io.BytesIO()
+        arrays = [*inputs.values(), *outputs.values()]
         np.savez(stream, *(np.frombuffer(array.tobytes(), np.uint8) for array in arrays))
         self.write(SELF_CHECK, stream.getvalue())
 
 
-def write_bundle(
-    folder: Path, graph: Graph, log: Log, run: Run, compilers: Pool, among_first: int | None = None
+def _write_variant(
+    staged: Path, graph: Graph, log: Log, run: Run, trials: dict[str, Trial], compilers: Workers
 ) -> None:
-    gpu, trials = Gpu.from_json(run.setup.gpu), log.winners(run, among_first)
-    ask = partial(compilers.call, deadline_s=COMPILE_DEADLINE_S)
-    with replacing(folder) as staged, ThreadPoolExecutor(compilers.size) as threads:
+    gpu, ask = Gpu.from_json(run.setup.gpu), partial(compilers.call, deadline_s=COMPILE_DEADLINE_S)
+    with ThreadPoolExecutor(compilers.size) as threads:
         signalling = threads.submit(ask, compile_signal, gpu)
         texts = {
             task: threads.submit(
@@ -165,3 +167,30 @@ def write_bundle(
         (staged / MANIFEST).write_text(manifest.to_json())
         # safetensors writes for its owner alone.
         (staged / WEIGHTS).chmod((staged / MANIFEST).stat().st_mode)
+
+
+def write_bundle(
+    folder: Path,
+    graphs: Sequence[Graph],
+    log: Log,
+    run: Run,
+    winners: dict[str, Trial],
+    compilers: Workers,
+) -> None:
+    """Several graphs become a bundle each, in folders named after their inputs' shapes."""
+    with replacing(folder) as staged:
+        if len(graphs) == 1:
+            _write_variant(staged, graphs[0], log, run, winners, compilers)
+            return
+        names = [_folder_name(graph) for graph in graphs]
+        for name, graph in zip(names, graphs, strict=True):
+            (staged / name).mkdir()
+            _write_variant(staged / name, graph, log, run, winners, compilers)
+        shutil.copy(staged / names[0] / SCHEDULES, staged)
+        index = {"format": FORMAT, "arch": run.setup.arch, "variants": names, "files": [SCHEDULES]}
+        (staged / MANIFEST).write_text(json.dumps(index, indent=1))
+
+
+def _folder_name(graph: Graph) -> str:
+    name = "_".join("x".join(map(str, port.shape)) or "scalar" for port in graph.inputs.values())
+    return name if len(name) < 100 else f"{name[:80]}.{zlib.crc32(name.encode()):x}"

@@ -1,9 +1,10 @@
 """Puts a bundle in place whole, or not at all, and never costs the user a file."""
 
+import ctypes
+import fcntl
 import json
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,37 +12,85 @@ from pathlib import Path
 from tuner.bundle.manifest import MANIFEST
 from tuner.errors import InputError
 
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
-def refuse_foreign_folder(folder: Path) -> set[str]:
+
+def _own_files(folder: Path) -> set[Path]:
+    manifest = json.loads((folder / MANIFEST).read_bytes())
+    files = {folder / name for name in (MANIFEST, *manifest["files"])}
+    if "variants" in manifest:
+        inner = [path for path in folder.iterdir() if path.name in manifest["variants"]]
+        return files.union(*(_own_files(path) for path in inner if not path.is_symlink()))
+    return files | {folder / launch["code_object"] for launch in manifest["launches"]}
+
+
+def refuse_foreign_folder(folder: Path) -> set[Path]:
     """Returns the files of the bundle that is there already, if one is."""
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return set()
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
-        return {MANIFEST, *manifest["files"], *(x["code_object"] for x in manifest["launches"])}
+        return _own_files(folder)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder} exists and is not a bundle, so it is left alone") from error
+
+
+def _link_users_files(folder: Path, staged: Path) -> None:
+    ours = refuse_foreign_folder(folder)
+    our_folders = {path.parent for path in ours}
+    for path in folder.rglob("*"):
+        copy = staged / path.relative_to(folder)
+        if path in ours or path in our_folders or copy.exists():
+            continue
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        if path.is_dir() and not path.is_symlink():
+            copy.mkdir()
+            shutil.copymode(path, copy)
+        else:
+            os.link(path, copy, follow_symlinks=False)
+    shutil.copymode(folder, staged)
+
+
+def _swap(staged: Path, folder: Path, aside: Path) -> None:
+    paths = _AT_FDCWD, bytes(staged), _AT_FDCWD, bytes(folder)
+    if ctypes.CDLL(None).renameat2(*paths, _RENAME_EXCHANGE):
+        # Some file systems, such as NFS, cannot do it in one step.
+        folder.rename(aside)
+        staged.rename(folder)
+
+
+@contextmanager
+def _turn_in(parent: Path) -> Iterator[None]:
+    descriptor = os.open(parent, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 @contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder to write in, which then becomes `folder`."""
     folder = folder.resolve()
-    ours = refuse_foreign_folder(folder)
+    refuse_foreign_folder(folder)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as beside:
-        staged = Path(beside, "new")
-        staged.mkdir()
-        yield staged
-        if folder.exists():
-            written = ours | {path.name for path in staged.iterdir()}
-            shutil.copytree(
-                folder,
-                staged,
-                symlinks=True,
-                ignore=lambda parent, _: written if Path(parent) == folder else (),
-                copy_function=os.link,
-                dirs_exist_ok=True,
-            )
-            folder.rename(Path(beside, "old"))
-        staged.rename(folder)
+    beside = folder.with_name(f".{folder.name}.gfxtune-export")
+    staged, aside = beside / "new", beside / "old"
+
+    def tidy_up() -> None:
+        if aside.exists() and not folder.exists():
+            aside.rename(folder)
+        shutil.rmtree(beside, ignore_errors=True)
+
+    with _turn_in(folder.parent):
+        tidy_up()  # after an export that was killed
+        try:
+            staged.mkdir(parents=True)
+            yield staged
+            if folder.exists():
+                _link_users_files(folder, staged)
+                _swap(staged, folder, aside)
+            else:
+                staged.rename(folder)
+        finally:
+            tidy_up()

@@ -4,7 +4,8 @@ import hashlib
 import io
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -70,10 +71,13 @@ class Manifest:
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
 
-    def check_inputs(self, arrays: Mapping[str, Any]) -> None:
+    def check_names(self, arrays: Mapping[str, Any]) -> None:
         if arrays.keys() != set(self.inputs):
             given = ", ".join(arrays) or "nothing"
             raise InputError(f"the model takes {', '.join(self.inputs)}, but was given {given}")
+
+    def check_inputs(self, arrays: Mapping[str, Any]) -> None:
+        self.check_names(arrays)
         for name, array in arrays.items():
             entry = self.buffers[name]
             if not isinstance(array, np.ndarray | np.generic):
@@ -98,7 +102,7 @@ def _parse(data: dict[str, Any]) -> Manifest:
     }
     manifest = Manifest(**data | records)
     for name, entry in manifest.buffers.items():
-        sized = all(type(extent) is int and extent > 0 for extent in entry.shape)
+        sized = all(type(extent) is int and extent >= 0 for extent in entry.shape)
         _require(entry.dtype in DTYPES and sized, f"the buffer {name!r} has no valid type or shape")
     for launch in manifest.launches:
         for sizes in (launch.grid, launch.block):
@@ -108,35 +112,58 @@ def _parse(data: dict[str, Any]) -> Manifest:
     used = {name for launch in manifest.launches for name in launch.args}
     unknown = used.union(manifest.inputs, manifest.outputs) - set(manifest.buffers)
     _require(not unknown, f"it does not declare {', '.join(sorted(unknown))}")
+    files = [manifest.weights, manifest.self_check, *manifest.files.keys()]
+    files += [name for x in manifest.launches for name in (x.code_object, x.llvm_ir or "")]
+    _require(all(type(name) is str and "\0" not in name for name in files), "a name is not text")
     return manifest
 
 
+@contextmanager
+def _reading(folder: Path) -> Iterator[dict[str, Any]]:
+    try:
+        data = json.loads(_inside(folder, MANIFEST).read_bytes())
+        version = data["format"]
+        _require(version == FORMAT, f"it has format {version}, and this gfxtune reads {FORMAT}")
+        yield data
+    except InputError:
+        raise
+    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"cannot read {folder / MANIFEST}: {reason}") from error
+
+
+def _inside(folder: Path, name: str) -> Path:
+    path = (folder / name).resolve()
+    if not path.is_relative_to(folder.resolve()):
+        raise InputError(f"the bundle {folder} names a file outside itself: {name}")
+    if not path.is_file():
+        raise InputError(f"{folder} is not a whole bundle: it lacks its file {name}")
+    return path
+
+
+def variants_of(folder: Path) -> list["Bundle"]:
+    """A bundle for each set of input shapes."""
+    with _reading(folder) as data:
+        names = data.get("variants", ["."])
+        _require(names, "it has no variants")
+        for name in names:
+            _inside(folder, f"{name}/{MANIFEST}")
+        return [Bundle(folder / name) for name in names]
+
+
 class Bundle:
-    """A bundle's folder, opened for reading."""
+    """A bundle's folder for one set of input shapes, opened for reading."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        if not (folder / MANIFEST).is_file():
-            raise InputError(f"{folder} is not a bundle: it has no {MANIFEST}")
-        try:
-            data = json.loads((folder / MANIFEST).read_bytes())
-            version = data["format"]
-            _require(version == FORMAT, f"it has format {version}, and this gfxtune reads {FORMAT}")
+        with _reading(folder) as data:
+            if "variants" in data:
+                choices = ", ".join(str(folder / name) for name in data["variants"])
+                raise InputError(f"{folder} holds several sets of shapes: choose {choices}")
             self.manifest = _parse(data)
-        except (ValueError, TypeError, LookupError, AttributeError) as error:
-            reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"cannot read {folder / MANIFEST}: {reason}") from error
-
-    def path(self, name: str) -> Path:
-        path = (self.folder / name).resolve()
-        if not path.is_relative_to(self.folder.resolve()):
-            raise InputError(f"the bundle {self.folder} names a file outside itself: {name}")
-        if not path.is_file():
-            raise InputError(f"the bundle {self.folder} lacks its file {name}")
-        return path
 
     def read(self, name: str) -> bytes:
-        content = self.path(name).read_bytes()
+        content = _inside(self.folder, name).read_bytes()
         if hashlib.sha256(content).hexdigest() != self.manifest.files.get(name):
             raise InputError(f"{name} in {self.folder} is not the file that was exported")
         return content
@@ -152,7 +179,7 @@ class Bundle:
     def weights(self) -> dict[str, Array]:
         from safetensors import SafetensorError, deserialize
 
-        path = self.path(self.manifest.weights)
+        path = _inside(self.folder, self.manifest.weights)
         try:
             stored = {
                 name: np.frombuffer(t["data"], np.uint8)

@@ -11,7 +11,7 @@ from tuner.bundle.arena import plan_arena
 from tuner.bundle.manifest import Bundle, Launch
 from tuner.errors import GfxtuneError, InputError
 from tuner.measure.checking import model_mismatch
-from tuner.measure.devices import Device, find_device
+from tuner.measure.devices import Device, find_devices
 from tuner.measure.driver import DriverError, Work, in_order
 
 DEADLINE_S = 60
@@ -23,7 +23,7 @@ _TICKETS = 2**31 - 1
 
 
 def device_for(arch: str, spec: str | None) -> Device:
-    device = find_device(spec, "cuda" if arch.startswith("sm_") else "hip")
+    device = find_devices(spec, "cuda" if arch.startswith("sm_") else "hip")[0]
     if device.gpu.arch.name != arch:
         found = f"{device} ({device.gpu.name}) is {device.gpu.arch.name}"
         raise InputError(f"the kernels are for {arch}, but {found}")

@@ -1,10 +1,14 @@
 """schedules.json: the winners' choices, small enough to keep in git and to rebuild them from."""
 
+import hashlib
 import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from hwparams.products import PRODUCTS
 from logs.records import Run, Trial
 from tuner.errors import InputError
+from tuner.job.options import Options
 
 FORMAT = 1
 
@@ -19,21 +23,52 @@ def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
         for entry in run.tasks
     ]
     setup = {"arch": run.setup.arch, "gpu": run.setup.gpu["name"], "measured": run.setup.measured}
-    head = json.dumps({"format": FORMAT, **setup, "compiler": run.setup.compiler})
+    options = {name: run.options[name] for name in ("shapes", "dtype", "max_threads")}
+    head = json.dumps({"format": FORMAT, **setup, "compiler": run.setup.compiler, **options})
     # A line a task, which makes a readable diff.
     return head[:-1] + ', "tasks": [\n' + ",\n".join(map(json.dumps, tasks)) + "\n]}\n"
 
 
-def read_schedules(path: Path) -> list[Trial]:
+@dataclass(frozen=True)
+class Schedules:
+    winners: list[Trial]
+    arch: str
+    options: Options
+    """Those that they were tuned with."""
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(repr(self.winners).encode()).hexdigest()[:12]
+
+    def completing(self, given: Options) -> Options:
+        """What the user left open is as it was then."""
+        then, has_gpu = self.options, given.target is not None or given.device is not None
+        return replace(
+            given,
+            target=given.target if has_gpu else then.target,
+            device=given.device if has_gpu else then.device,
+            shapes=given.shapes or then.shapes,
+            dtype=given.dtype or then.dtype,
+            max_threads=given.max_threads or then.max_threads,
+        )
+
+
+def read_schedules(path: Path) -> Schedules:
     try:
-        tasks = json.loads(path.read_bytes())["tasks"]
-        return [
-            Trial(
-                str(task["key"]),
-                str(task["strategy"]),
-                {k: int(v) for k, v in task["knobs"].items()},
-            )
-            for task in tasks
+        data = json.loads(path.read_bytes())
+        winners = [
+            Trial(str(t["key"]), str(t["strategy"]), {k: int(v) for k, v in t["knobs"].items()})
+            for t in data["tasks"]
         ]
+        shapes = data.get("shapes", {}).items()
+        options = Options(
+            # Only a product's name, since a target may also be a file.
+            target=data["gpu"] if not data["measured"] and data["gpu"] in PRODUCTS else None,
+            device="cuda" if data["arch"].startswith("sm_") else None,
+            shapes={name: [list(map(int, shape)) for shape in given] for name, given in shapes},
+            dtype=data.get("dtype"),
+            max_threads=int(data.get("max_threads") or 0) or None,
+        )
+        return Schedules(winners, data["arch"], options)
     except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise InputError(f"cannot read {path} as a bundle's schedules.json: {error!r}") from error

@@ -8,11 +8,14 @@ from tuner.errors import GfxtuneError
 
 def main() -> None:
     from tuner.cli import bundles, gpus, tuning
-    from tuner.cli.common import app
+    from tuner.cli.common import app, log_app
 
     for module in (tuning, bundles, gpus):
         for command in module.COMMANDS:
             app.command()(command)
+    for command in tuning.LOG_COMMANDS:
+        log_app.command()(command)
+    app.add_typer(log_app, name="log")
     try:
         app(prog_name="gfxtune")
     except (GfxtuneError, OSError, MemoryError) as error:

@@ -20,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+log_app = typer.Typer(help="Merge or prune logs.", no_args_is_help=True, rich_markup_mode=None)
 
 LogOption = Annotated[str, typer.Option("--log", metavar="PATH-or-URL", help="The log of trials.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
@@ -69,14 +70,12 @@ def parse_seconds(text: str | None) -> float | None:
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
-def parse_shapes(texts: Sequence[str]) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
+def parse_shapes(texts: Sequence[str]) -> dict[str, list[list[int]]]:
+    shapes: dict[str, list[list[int]]] = {}
     for text in texts:
         name, _, sizes = text.rpartition("=")
         extents = re.split(r"\s*[xX\u00d7,]\s*", sizes.strip(" []()"))
         if not name or not all(re.fullmatch(r"[0-9]{1,12}", extent) for extent in extents):
             raise InputError(f"the shape {text!r} is not of the form input=1x3x224x224")
-        shape = [int(extent) for extent in extents]
-        if shapes.setdefault(name, shape) != shape:
-            raise InputError(f"--shape gives the input {name!r} two shapes")
+        shapes.setdefault(name, []).append([int(extent) for extent in extents])
     return shapes

@@ -1,6 +1,7 @@
 """The commands that work on a log."""
 
 import sys
+from dataclasses import astuple
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -44,7 +45,11 @@ def tune(
     ] = None,
     device: DeviceOption = None,
     shape: Annotated[
-        list[str] | None, Option(metavar="input=1x3x224x224", help="Binds symbolic dimensions.")
+        list[str] | None,
+        Option(
+            metavar="input=1x3x224x224",
+            help="Binds symbolic dimensions; repeat it for several batch sizes.",
+        ),
     ] = None,
     dtype: Annotated[str | None, Option(metavar="fp16|bf16", help="Lowers the precision.")] = None,
     max_threads: Annotated[int | None, Option(metavar="N", help="Caps the workgroup.")] = None,
@@ -86,7 +91,7 @@ def tune(
             listener=listener,
         )
         if export:
-            report = tuner.export(export, log=log, listener=listener)
+            report = tuner.export(export, run=report.run, log=log, listener=listener)
     _print_report(report, json)
 
 
@@ -164,4 +169,30 @@ def export(
         print(f"exported {folder} for {headline(report)}")
 
 
+def merge(
+    sources: Annotated[list[str], Argument(metavar="LOG...", help="The logs to take from.")],
+    log: LogOption = tuner.DEFAULT_LOG,
+    json: JsonOption = False,
+) -> None:
+    """Add other logs to --log, without duplicates."""
+    results = tuner.merge(*sources, log=log)
+    if json:
+        print_json(results)
+        return
+    runs, trials, duplicates = map(sum, zip(*map(astuple, results), strict=True))
+    print(f"added {runs} runs and {trials} trials; {duplicates} trials were there already")
+
+
+def prune(log: LogOption = tuner.DEFAULT_LOG, json: JsonOption = False) -> None:
+    """Shrink the log. Winners, counts and curves stay as they are."""
+    pruned = tuner.prune(log=log)
+    if json:
+        print_json(pruned)
+    else:
+        print(
+            f"dropped {pruned.trials} trials that never led, and {pruned.binaries} beaten binaries"
+        )
+
+
+LOG_COMMANDS = (merge, prune)
 COMMANDS = (tune, resume, show, replay, export)

@@ -3,7 +3,13 @@
 from collections.abc import Iterable
 
 from hwparams.gpu import Gpu
-from hwparams.validation import Check, code_object_checks, instruction_check, schedule_checks
+from hwparams.validation import (
+    Check,
+    code_object_checks,
+    instruction_check,
+    schedule_checks,
+    size_check,
+)
 from strategies.interface import Knobs, Program
 from strategies.registry import STRATEGIES
 from strategies.tasks.task import Task
@@ -38,7 +44,9 @@ def compile_candidate(task: Task, gpu: Gpu, strategy_name: str, knobs: Knobs) ->
     for need in strategy.footprints(task, gpu, knobs):
         launch = need.workgroups, need.threads, need.lds_bytes, need.vector_bytes
         _enforce(schedule_checks(gpu.arch, *launch))
-    return compile_program(strategy.build(task, gpu, knobs), gpu)
+    program, packed = strategy.build(task, gpu, knobs), strategy.weights(task, gpu, knobs)
+    _enforce(size_check(b.size) for b in (*program.workspaces, *(w.buffer for w in packed)))
+    return compile_program(program, gpu)
 
 
 def tir_of(task: Task, gpu: Gpu, strategy_name: str, knobs: Knobs) -> list[str]:

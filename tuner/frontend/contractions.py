@@ -3,15 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, repeat
 
-import numpy as np
-
-from strategies.tasks.dtypes import Array
 from strategies.tasks.expression import TRUE, Const, Op, apply, both, within
 from strategies.tasks.index import Axis, Index, as_index
 from strategies.tasks.node import Node
-from tuner.frontend.loop_nests import UnsupportedError
+from tuner.frontend.constants import fold_constant
 from tuner.frontend.tensors import (
     Product,
     Read,
@@ -86,29 +82,36 @@ def convolution(
     return computed(axes, image.dtype, name, Read(grouped, coordinates))
 
 
-def _phase_weights(weights: Array, attributes: ConvolutionAttributes) -> Array:
+def _phase_weights(weights: Tensor, attributes: ConvolutionAttributes) -> Tensor:
     """IOHW as the OIHW of a plain convolution, whose outputs are (group, phases, channel)."""
     channels, columns, *kernel = weights.shape
     strides, dilations, groups = attributes.strides, attributes.dilations, attributes.groups
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    taps = [-(-span // stride) for span, stride in zip(spans, strides, strict=True)]
-    spread = np.zeros((channels, columns, *np.multiply(taps, strides)), weights.dtype)
-    spread[:, :, *map(slice, repeat(0), spans, dilations)] = weights
-    split = spread.reshape(groups, -1, columns, *chain(*zip(taps, strides, strict=True)))
-    tap_axes, phase_axes = range(3, split.ndim, 2), range(4, split.ndim, 2)
-    ordered = np.flip(split, tuple(tap_axes)).transpose(0, *phase_axes, 2, 1, *tap_axes)
-    return np.ascontiguousarray(ordered).reshape(-1, channels // groups, *taps)
+    sizes = [-(-span // stride) for span, stride in zip(spans, strides, strict=True)]
+    axes = fresh_axes([groups * math.prod(strides) * columns, channels // groups, *sizes])
+    rest, column = divmod(axes[0].index, columns)
+    inside: Node = TRUE
+    taps: list[Index] = []
+    for axis, stride, dilation, span in list(zip(axes[2:], strides, dilations, spans, strict=True))[
+        ::-1
+    ]:
+        rest, phase = divmod(rest, stride)
+        place = (as_index(axis.extent - 1) - axis.index) * stride + phase
+        inside = both(inside, both(within(place, span), within(place % dilation, 1)))
+        taps.insert(0, place // dilation)
+    weight = weights.read([rest * axes[1].extent + axes[1].index, column, *taps])
+    # Adding zero makes it a tensor of its own, which the contraction can load plainly.
+    value = apply("add", apply("select", inside, weight, Const(0, weight.kind)), Const(0))
+    return fold_constant(Tensor(axes, weights.dtype, "conv_transpose", value))
 
 
 def transposed_convolution(
     image: Tensor, weights: Tensor, shape: Sequence[int], attributes: ConvolutionAttributes
 ) -> Tensor:
     """Each phase of the stride is a plain convolution, so no zeros go between the pixels."""
-    if weights.data is None:
-        raise UnsupportedError("constant weights")
-    data, strides = _phase_weights(weights.data, attributes), attributes.strides
+    kernel, strides = _phase_weights(weights, attributes), attributes.strides
     axes, pads, sizes, phase, places = fresh_axes(shape), [], [], as_index(0), []
-    geometry = zip(axes[2:], strides, attributes.pads_before, data.shape[2:], strict=True)
+    geometry = zip(axes[2:], strides, attributes.pads_before, kernel.shape[2:], strict=True)
     for axis, stride, pad, taps in geometry:
         skipped, offset = divmod(pad, stride)
         place, own_phase = divmod(axis.index + offset, stride)
@@ -119,8 +122,8 @@ def transposed_convolution(
     ones, columns = [1] * len(strides), weights.shape[1]
     phases = convolution(
         image,
-        Tensor(fresh_axes(data.shape), weights.dtype, "constant", data=data),
-        [shape[0], len(data), *sizes],
+        kernel,
+        [shape[0], kernel.shape[0], *sizes],
         ConvolutionAttributes(ones, ones, pads, attributes.groups),
     )
     group, column = divmod(axes[1].index, columns)

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, count
 
 import numpy as np
@@ -12,6 +12,7 @@ from strategies.tasks.dtypes import DTYPES, Array
 from strategies.tasks.reference import evaluate
 from strategies.tasks.task import Task
 from tuner.errors import InputError
+from tuner.measure.checking import random_array
 
 
 @dataclass(frozen=True)
@@ -109,9 +110,27 @@ class Graph:
             self, steps=with_distinct_names([s.lowered(dtype, ports) for s in self.steps])
         )
 
+    @property
+    def least_memory_bytes(self) -> int:
+        """Whatever the schedules: the weights, and the other buffers of the largest step."""
+        steps = (sum(b.bytes for b in t.buffers.values() if not b.constant) for t in self.tasks)
+        return self.weight_bytes + max(steps, default=0)
+
+    @cached_property
+    def example(self) -> tuple[dict[str, Array], dict[str, Array]]:
+        """Seeded inputs, and their outputs. Integers are 0 or 1, which every table of tokens and
+        every mask accepts."""
+        random, inputs = np.random.default_rng(0), {}
+        for name, port in self.inputs.items():
+            values = random_array(random, port.dtype, int(np.prod(port.shape)))
+            values = (values % 2).astype(values.dtype) if "int" in port.dtype else values
+            inputs[name] = values.reshape(port.shape)
+        return inputs, self.evaluate(inputs)
+
     def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         """What the tasks compute, by their NumPy reference."""
         memory = {port.buffer: inputs[name].ravel() for name, port in self.inputs.items()}
+        memory |= {p.buffer: np.empty(0, p.dtype) for p in self.outputs.values() if 0 in p.shape}
         last_use = {name: step for step in self.steps for name in step.buffers.values()}
         results = {port.buffer for port in self.outputs.values()}
         for step in self.steps:

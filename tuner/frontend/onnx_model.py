@@ -1,17 +1,19 @@
 """Opens an ONNX model, and says what is wrong with it before any work starts."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
+from onnx import external_data_helper, inliner
 
 from strategies.tasks.dtypes import DTYPES
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
-from tuner.frontend.operators import ONLY_DEFAULTS, ONLY_FIRST_OUTPUT, SUPPORTED_OPERATORS
+from tuner.frontend.limits import MAX_FILE_BYTES, require_within_limits
+from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
 
 _STANDARD_DOMAINS = ("", "ai.onnx")
 MIN_OPSET = 7
@@ -25,24 +27,60 @@ def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
 
-def open_model(source: str) -> onnx.ModelProto:
-    """A file, or a built-in model by name."""
+def is_builtin(source: str) -> bool:
+    return source in BUILTIN_MODELS and not Path(source).is_file()
+
+
+def read_graph(source: str) -> onnx.ModelProto:
+    """A model's file, without its external weights."""
     path = Path(source)
-    if source in BUILTIN_MODELS and not path.is_file():
-        return BUILTIN_MODELS[source]()
     if not path.is_file():
         what = "is a folder" if path.is_dir() else "does not exist"
         raise InputError(f"the model {source} {what} (built-in: {', '.join(BUILTIN_MODELS)})")
-    if path.stat().st_size == 0:
-        raise InputError(f"the model {source} is empty")
+    if not 0 < (size := path.stat().st_size) <= MAX_FILE_BYTES:
+        what = f"has {size} bytes, which no ONNX file can" if size else "is empty"
+        raise InputError(f"the model {source} {what}")
     try:
-        model = onnx.load(path, format="protobuf")
-    except DecodeError as error:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+        if not model.graph.output or not model.opset_import:
+            raise DecodeError
+        require_within_limits(model.graph)
+    except (DecodeError, KeyError) as error:
         raise InputError(f"{source} is not an ONNX model, or it is truncated") from error
-    except (OSError, ValueError, onnx.checker.ValidationError) as error:
+    except OSError as error:
+        raise InputError(f"cannot read {source}: {error}") from error
+    return model
+
+
+def weight_files(model: onnx.ModelProto, source: str) -> dict[str, Path]:
+    """The files that the model's external weights are in, by the names that it gives them."""
+    folder, files = Path(source).parent.resolve(), {}
+    nodes = (*model.graph.node, *(node for function in model.functions for node in function.node))
+    for tensor in (*model.graph.initializer, *(a.t for node in nodes for a in node.attribute)):
+        for name in (entry.value for entry in tensor.external_data if entry.key == "location"):
+            if "\0" in name or not (folder / name).resolve().is_relative_to(folder):
+                raise InputError(f"{source} names a weight file outside its own folder: {name}")
+            if not (folder / name).is_file():
+                raise InputError(f"{source} needs the weight file {name} beside it")
+            files[name] = folder / name
+    return files
+
+
+def open_model(source: str) -> onnx.ModelProto:
+    """A file, or a built-in model by name."""
+    if is_builtin(source):
+        return BUILTIN_MODELS[source]()
+    model = read_graph(source)
+    try:
+        if model.functions:
+            model = inliner.inline_local_functions(model, convert_version=True)
+            require_within_limits(model.graph)
+        if weight_files(model, source):
+            external_data_helper.load_external_data_for_model(model, str(Path(source).parent))
+    except InputError:
+        raise
+    except (OSError, ValueError, RuntimeError, onnx.checker.ValidationError) as error:
         raise InputError(f"cannot read {source} or its weights: {error}") from error
-    if not model.graph.output or not model.opset_import:
-        raise InputError(f"{source} is not an ONNX model, or it is truncated: it has no graph")
     return model
 
 
@@ -55,19 +93,21 @@ def fingerprint(model: onnx.ModelProto) -> str:
 
 
 def _unsupported(graph: onnx.GraphProto) -> Iterator[str]:
-    used = {name for node in graph.node for name in node.input if name}
-    used |= {value.name for value in graph.output}
+    if graph.sparse_initializer:
+        yield "sparse weights"
     for node in graph.node:
         if node.domain not in _STANDARD_DOMAINS:
             yield f"{node.domain}.{node.op_type}"
-        elif node.op_type not in SUPPORTED_OPERATORS:
+        elif node.op_type not in SUPPORTED_OPERATORS and node.op_type not in ONLY_ON_CONSTANTS:
             yield node.op_type
-        elif node.op_type in ONLY_FIRST_OUTPUT and used.intersection(node.output[1:]):
-            yield f"{node.op_type} with more than one output"
-        for attribute in node.attribute:
-            default = ONLY_DEFAULTS.get((node.op_type, attribute.name))
-            if default is not None and onnx.helper.get_attribute_value(attribute) != default:
-                yield f"{node.op_type} with {attribute.name}"
+        elif any(attribute.HasField("sparse_tensor") for attribute in node.attribute):
+            yield f"{node.op_type} with a sparse value"
+
+
+def dtype_of(value: onnx.ValueInfoProto) -> str:
+    code = value.type.tensor_type.elem_type
+    is_known = code in onnx.helper.get_all_tensor_dtypes()
+    return onnx.helper.tensor_dtype_to_np_dtype(code).name if is_known else "not a tensor"
 
 
 def refuse_unsupported(model: onnx.ModelProto) -> None:
@@ -79,15 +119,16 @@ def refuse_unsupported(model: onnx.ModelProto) -> None:
     if opset_of(model) < MIN_OPSET:
         raise InputError(f"opset {opset_of(model)} is too old: convert to {MIN_OPSET} or later")
     for value in (*model.graph.input, *model.graph.output):
-        code = value.type.tensor_type.elem_type
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(code).name if code else "not a tensor"
-        if dtype not in DTYPES:
+        if (dtype := dtype_of(value)) not in DTYPES:
             raise InputError(f"{value.name!r} is {dtype}; supported: {', '.join(DTYPES)}")
 
 
 def _declared(value: onnx.ValueInfoProto) -> list[int | str]:
     dimensions = value.type.tensor_type.shape.dim
-    return [d.dim_value if d.dim_value > 0 else d.dim_param or "?" for d in dimensions]
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param or "?"
+        for d in dimensions
+    ]
 
 
 def _text(shape: Sequence[int | str]) -> str:
@@ -109,7 +150,7 @@ def bind_shapes(
         fits = len(shape) == len(declared[name]) and all(
             isinstance(d, str) or d == n for d, n in pairs
         )
-        if min(shape, default=1) < 1 or (
+        if min(shape, default=0) < 0 or (
             values[name].type.tensor_type.HasField("shape") and not fits
         ):
             raise InputError(f"input {name!r} is {_text(declared[name])}, so not {_text(shape)}")
@@ -130,3 +171,16 @@ def bind_shapes(
     if open_shapes:
         raise InputError(f"the model has symbolic dimensions; bind them: {' '.join(open_shapes)}")
     return shapes, notes
+
+
+def bind_variants(
+    model: onnx.ModelProto,
+    variants: Sequence[Mapping[str, Sequence[int]]],
+    note: Callable[[str], None],
+) -> list[dict[str, tuple[int, ...]]]:
+    """The distinct sets of shapes, for a model that we can take."""
+    refuse_unsupported(model)
+    bound = [bind_shapes(model, given) for given in variants]
+    for text in dict.fromkeys(text for _, notes in bound for text in notes):
+        note(text)
+    return list({tuple(shapes.values()): shapes for shapes, _ in bound}.values())

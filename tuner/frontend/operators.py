@@ -1,6 +1,18 @@
 """The ONNX operators that the front end takes."""
 
-SUPPORTED_OPERATORS = frozenset(
+# ruff: noqa: SIM905
+
+ONLY_AS_DEFINED = frozenset(
+    """
+    Celu GroupNormalization MeanVarianceNormalization ReduceLogSum Swish ThresholdedRelu
+    """.split()
+)
+"""Written out by the standard's own definitions."""
+
+ONLY_ON_CONSTANTS = frozenset("CumSum GatherElements GatherND Mod NonZero ScatterND Size".split())
+"""Exporters compute shapes and masks with them, which are known before tuning."""
+
+SUPPORTED_OPERATORS = ONLY_AS_DEFINED | frozenset(
     """
     Abs Acos Acosh Add And Asin Asinh Atan Atanh AveragePool BatchNormalization Cast CastLike Ceil
     Clip Concat Constant ConstantOfShape Conv ConvTranspose Cos Cosh DepthToSpace Div Dropout Elu
@@ -10,16 +22,6 @@ SUPPORTED_OPERATORS = frozenset(
     Mul Neg Not Or PRelu Pad Pow RMSNormalization Range Reciprocal ReduceL1 ReduceL2 ReduceMax
     ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare Relu Reshape Resize Round Selu Shape
     Sigmoid Sign Sin Sinh Slice Softmax Softplus Softsign SpaceToDepth Split Sqrt Squeeze Sub Sum
-    Tan Tanh Tile Transpose Trilu Unsqueeze Where Xor
-    """.split()  # noqa: SIM905
+    Tan Tanh Tile Transpose Trilu Unsqueeze Upsample Where Xor
+    """.split()
 )
-
-ONLY_DEFAULTS = {
-    ("Resize", "antialias"): 0,
-    ("Resize", "keep_aspect_ratio_policy"): b"stretch",
-    ("SpaceToDepth", "mode"): b"DCR",
-}
-"""Attributes that TVM's importer ignores, and the one value with which that does no harm."""
-
-ONLY_FIRST_OUTPUT = frozenset({"Dropout", "LayerNormalization", "MaxPool"})
-"""The importer leaves out, or makes up, their other outputs."""

@@ -34,6 +34,10 @@ _CONTRACTIONS = (
 )
 
 
+class UnnamedImportError(InputError):
+    """TVM failed, and did not say at which operator."""
+
+
 @contextlib.contextmanager
 def _without_native_stderr() -> Iterator[None]:
     """TVM's C++ warns of faults in code that it will not be the one to generate."""
@@ -60,9 +64,10 @@ def _to_relax(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> 
     except Exception as error:
         # The importer raises anything at all, and names the operator only on stdout.
         failed = re.search(r"Error converting operator (\w+)", printed.getvalue())
-        where = f"the operator {failed[1]}" if failed else "the model"
         reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        raise InputError(f"cannot import {where}: {reason}") from error
+        if not failed:
+            raise UnnamedImportError(reason) from error
+        raise InputError(f"cannot import the operator {failed[1]}: {reason}") from error
 
 
 def _static_shape(value: Any) -> list[int]:
@@ -128,13 +133,6 @@ class _Walker:
         return build(left, right, _static_shape(call), attributes)
 
 
-def _operator_of(value: Any) -> str:
-    if not isinstance(value, tvm.ir.Call):
-        return "the model"
-    is_nest = value.op.name == "relax.call_tir"
-    return str(value.args[0].name_hint.rstrip("0123456789") if is_nest else value.op.name)
-
-
 def import_model(
     model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -150,7 +148,9 @@ def import_model(
             try:
                 walker.values[binding.var] = walker.value(binding.value)
             except UnsupportedError as error:
-                operator = _operator_of(binding.value)
-                raise InputError(f"cannot compile {operator}: it needs {error}") from error
-    outputs = walker.value(main.body.body)
+                raise UnnamedImportError(f"it needs {error}") from error
+    try:
+        outputs = walker.value(main.body.body)
+    except UnsupportedError as error:
+        raise UnnamedImportError(f"it needs {error}") from error
     return inputs, outputs if isinstance(outputs, list) else [outputs]

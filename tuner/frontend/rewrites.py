@@ -1,7 +1,7 @@
 """Rewrites on the ONNX graph, for what TVM does slowly or in a form that does not fuse."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -9,9 +9,9 @@ from onnx import helper, numpy_helper
 
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
-from tuner.frontend.folding import fold_shapes
 from tuner.frontend.onnx_model import attributes_of, opset_of
 from tuner.frontend.siblings import merge_sibling_matmuls
+from tuner.frontend.simplification import simplified
 
 
 class _Rewriter:
@@ -31,32 +31,20 @@ class _Rewriter:
         self.weights[name] = numpy_helper.from_array(array, name)
         return name
 
-    def rewrite(self, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
+    def absorbs(self, node: onnx.NodeProto) -> bool:
         if node.op_type == "Identity" and node.input[0] in self.weights:
             self.add_alias(node)
-        elif node.op_type == "BatchNormalization" and self.fold_batch_norm(node):
-            return
-        elif node.op_type == "Sum":
-            yield from self.additions(node)
-        else:
-            yield node
+            return True
+        return node.op_type == "BatchNormalization" and self.fold_batch_norm(node)
 
     def add_alias(self, node: onnx.NodeProto) -> None:
         alias = self.weights[node.output[0]] = onnx.TensorProto()
         alias.CopyFrom(self.weights[node.input[0]])
         alias.name = node.output[0]
 
-    def additions(self, node: onnx.NodeProto) -> Iterator[onnx.NodeProto]:
-        total = node.input[0]
-        for position, term in enumerate(node.input[1:]):
-            partial_sum = f"{node.output[0]}\0{position}"
-            yield helper.make_node("Add", [total, term], [partial_sum])
-            total = partial_sum
-        yield helper.make_node("Identity", [total], node.output)
-
     def fold_batch_norm(self, node: onnx.NodeProto) -> bool:
         """Scales the weights of the convolution before it, if it has that to itself."""
-        if attributes_of(node).get("training_mode") or any(node.output[1:]):
+        if any(node.output[1:]):
             raise InputError(
                 "BatchNormalization is in training mode: export the model for inference"
             )
@@ -82,13 +70,11 @@ class _Rewriter:
 
 
 def rewritten(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> onnx.ModelProto:
-    remaining, folded = fold_shapes(model, shapes)
+    remaining, folded = simplified(model, shapes)
     rewriter, nodes = _Rewriter(model.graph, remaining, folded), []
     inputs = [value for value in model.graph.input if value.name not in rewriter.weights]
-    for original in remaining:
-        copy = onnx.NodeProto()
-        copy.CopyFrom(original)
-        for node in rewriter.rewrite(copy):
+    for node in remaining:
+        if not rewriter.absorbs(node):
             nodes.append(node)
             rewriter.producers.update(dict.fromkeys(node.output, node))
     nodes = merge_sibling_matmuls(nodes, rewriter.weights, rewriter.uses, opset_of(model))

@@ -9,6 +9,7 @@ from strategies.tasks.dtypes import Array, kind_of
 from strategies.tasks.expression import Const, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
+from tuner.frontend.limits import require_size
 
 _serial = count()
 
@@ -46,6 +47,7 @@ class Tensor:
     serial: int = field(default_factory=lambda: next(_serial))
 
     def __post_init__(self) -> None:
+        require_size(self.name or self.operator, self.size)
         self.strides = self.strides or dense_strides(self.shape)
 
     @property

@@ -1,6 +1,8 @@
 """Gives a candidate its latency: an estimate with a check on the CPU, or a time on a GPU."""
 
-import time
+import queue
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,17 +12,14 @@ from strategies.tasks.task import Task
 from tuner.compiler.binary import Compiled
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S
 from tuner.compiler.utilities import compile_eviction
-from tuner.errors import GfxtuneError, TrialError
-from tuner.job.crew import Crew
+from tuner.errors import GfxtuneError
 from tuner.job.worker_side import check_candidate, compile_and_estimate
-from tuner.measure.devices import Device
-from tuner.measure.timing import Eviction, measure, open_bench
+from tuner.measure.station import LostGpuError, Posting
+from tuner.measure.timing import Eviction
 from tuner.search.candidates import Candidate
-from tuner.workers import Pool, Worker
+from tuner.workers import Workers
 
 MEASURE_DEADLINE_S = 20
-RECOVERY_S = 60
-"""How long to wait for a GPU that is being reset."""
 _HOST_FLOPS_PER_S = 1e9
 
 
@@ -44,7 +43,7 @@ class Judge(Protocol):
 @dataclass(frozen=True)
 class Estimator:
     gpu: Gpu
-    compilers: Pool
+    compilers: Workers
 
     def __call__(self, task: Task, candidate: Candidate, best_us: float) -> Verdict:
         what, call = (task, self.gpu, candidate), self.compilers.call
@@ -57,63 +56,53 @@ class Estimator:
 
 
 class Measurer:
+    """Shares the candidates among identical GPUs, and goes on while any of them answers."""
+
     def __init__(
-        self, device: Device, gpu: Gpu, evicted_bytes: int, crew: Crew, tasks: list[Task]
+        self,
+        postings: Sequence[Posting],
+        gpu: Gpu,
+        evicted_bytes: int,
+        compilers: Workers,
+        tasks: list[Task],
     ) -> None:
-        assert crew.measurer is not None
-        self.gpu, self.compilers, self.measurer, self.tasks = (
-            gpu,
-            crew.compilers,
-            crew.measurer,
-            tasks,
-        )
-        eviction = None
+        self.gpu, self.compilers, eviction = gpu, compilers, None
         if evicted_bytes:
-            kernel = self.compilers.call(
+            kernel = compilers.call(
                 compile_eviction, gpu, evicted_bytes, deadline_s=COMPILE_DEADLINE_S
             )
             eviction = Eviction(kernel, evicted_bytes)
-        self.device, self.eviction, self.is_open = device, eviction, False
-        self.lost: GfxtuneError | None = None
-        self.known_us: dict[tuple[Task, str], float] = {}
+        self._idle = queue.SimpleQueue[Posting | LostGpuError]()
+        for station, device in postings:
+            station.assign(device, eviction, tasks)
+            self._idle.put((station, device))
+        self._alive, self._counting = len(postings), threading.Lock()
+        self._known_us: dict[tuple[Task, str], float] = {}
 
-    def _open(self, worker: Worker) -> None:
-        """A new worker may find the GPU still being reset after the fault that ended the last."""
-        give_up = time.monotonic() + RECOVERY_S
-        while not self.is_open:
-            if self.lost:
-                raise self.lost
-            try:
-                worker.call(
-                    open_bench, self.device, self.eviction, self.tasks, deadline_s=RECOVERY_S
-                )
-                self.is_open = True
-            except GfxtuneError as error:
-                worker.kill()
-                if time.monotonic() > give_up:
-                    self.lost = GfxtuneError(
-                        f"the GPU {self.device} does not answer ({error}); the log is intact,"
-                        " and `gfxtune resume` goes on once the GPU is back"
-                    )
-                time.sleep(0.5)
+    def _lose_one(self, error: LostGpuError) -> None:
+        with self._counting:
+            self._alive -= 1
+            if not self._alive:
+                self._idle.put(error)
 
     def __call__(self, task: Task, candidate: Candidate, best_us: float) -> Verdict:
         compiled, estimate_us = self.compilers.call(
             compile_and_estimate, task, self.gpu, candidate, deadline_s=COMPILE_DEADLINE_S
         )
         weights = STRATEGIES[candidate.strategy].weights(task, self.gpu, candidate.knobs)
-        key = task, compiled.sha256 + repr(weights)
-        with self.measurer.borrow() as worker:
-            if key not in self.known_us:
-                self._open(worker)
-                what = task, weights, compiled, estimate_us, best_us
-                deadline_s = MEASURE_DEADLINE_S + _reference_s(task) + estimate_us * 1e-3
-                try:
-                    self.known_us[key] = worker.call(measure, *what, deadline_s=deadline_s)
-                except TrialError as error:
-                    # After a fault every later call in that process would fail too.
-                    if error.cause != "wrong-result":
-                        worker.kill()
-                        self.is_open = False
-                    raise
-        return Verdict(compiled, self.known_us[key], checked=True)
+        key, what = (task, compiled.sha256 + repr(weights)), (task, weights, compiled, estimate_us)
+        deadline_s = MEASURE_DEADLINE_S + _reference_s(task) + estimate_us * 1e-3
+        while key not in self._known_us:
+            posting, is_lost = self._idle.get(), False
+            try:
+                if isinstance(posting, LostGpuError):
+                    raise GfxtuneError(str(posting))
+                if key not in self._known_us:
+                    self._known_us[key] = posting[0].measure((*what, best_us), deadline_s)
+            except LostGpuError as error:
+                is_lost = True
+                self._lose_one(error)
+            finally:
+                if not is_lost:
+                    self._idle.put(posting)
+        return Verdict(compiled, self._known_us[key], checked=True)

@@ -1,8 +1,8 @@
 """Starting, resuming and exporting a run."""
 
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,144 +10,181 @@ from hwparams.gpu import Gpu
 from logs.records import Budget, Run
 from logs.store import Location, Log
 from tuner.bundle.folder import refuse_foreign_folder
-from tuner.bundle.schedules import read_schedules
+from tuner.bundle.schedules import Schedules, read_schedules
 from tuner.compiler.identity import compiler_identity
 from tuner.errors import InputError
 from tuner.job.crew import EXPORT_COMPILERS, Crew, start_crew
 from tuner.job.listener import Listener
-from tuner.job.options import Options, resolve_target
+from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import Report, report_of, using_log
-from tuner.measure.devices import Device, NoDeviceError, find_device
+from tuner.measure.devices import NoDeviceError, parse_device
+from tuner.measure.station import Posting
 
 if TYPE_CHECKING:
-    from tuner.job.job import Job, Model
+    from tuner.job.job import Job
+    from tuner.job.model import Model
 
-DEVICE_DEADLINE_S = 60
 REPORT_INTERVAL_S = 0.5
 
 
-def _device(crew: Crew, spec: str | None) -> Device | None:
-    if crew.measurer is None:
-        return None
+@dataclass(frozen=True)
+class Context:
+    """Where a job works, and whom it tells. Unlike its options, none of it is stored."""
+
+    log: Location
+    listener: Listener
+    ray: str | None = None
+    started: float = field(default_factory=time.monotonic)
+
+    def crew(self, measuring: bool) -> AbstractContextManager[Crew]:
+        if self.ray is None:
+            return start_crew(measuring)
+        from tuner.job.cluster import cluster_crew
+
+        return cluster_crew(self.ray)
+
+
+def _post(crew: Crew, spec: str | None) -> list[Posting]:
     try:
-        return crew.measurer.call(find_device, spec, deadline_s=DEVICE_DEADLINE_S)
+        return crew.post(spec)
     except NoDeviceError as error:
         hint = "`gfxtune doctor` tells more, and `tune --target NAME` needs no GPU"
         raise NoDeviceError(f"{error}; {hint}") from error
 
 
-def _spend(job: "Job", log: Log, run: Run, started: float, listener: Listener) -> Report:
+def _spend(job: "Job", log: Log, run: Run, context: Context) -> Report:
     next_report = 0.0
 
     def tick() -> None:
         nonlocal next_report
         if time.monotonic() >= next_report:
-            listener.progress(report_of(log, run))
+            context.listener.progress(report_of(log, run))
             next_report = time.monotonic() + REPORT_INTERVAL_S
 
-    return report_of(log, job.spend(log, run, started, tick))
+    context.listener.started(run.id)
+    if not job.options.schedules or run.budget != Budget():
+        return report_of(log, job.spend(log, run, context.started, tick))
+    job.solve_every_task(log, run)
+    wanted = {hint.task: (hint.strategy, hint.knobs) for hint in job.hints}
+    won = {task: (trial.strategy, trial.knobs) for task, trial in log.winners(run).items()}
+    if others := [entry.name for entry in run.tasks if won[entry.key] != wanted.get(entry.key)]:
+        names = ", ".join(others)
+        context.listener.note(f"no schedule of the file works for {names}: these are not tuned")
+    return report_of(log, log.update_run(replace(run, stopped="the schedules are rebuilt")))
 
 
-def tune(
-    model: str,
-    options: Options,
-    budget: Budget,
-    at: Location,
-    listener: Listener | None,
-    started: float,
-) -> Report:
-    listener = listener or Listener()
-    hints = [] if options.schedules is None else read_schedules(Path(options.schedules))
+def _refuse_unrelated(schedules: Schedules, job: "Job") -> None:
+    if schedules.arch != job.gpu.arch.name:
+        raise InputError(f"the schedules are for {schedules.arch}, not {job.gpu.arch.name}")
+    if not {trial.task for trial in schedules.winners} & {task.key for task in job.model.tasks}:
+        raise InputError("the schedules are for another model, other shapes or another precision")
+
+
+def _new_job(
+    model: str, options: Options, target: Gpu | None, crew: Crew, listener: Listener
+) -> "Job":
+    postings = [] if target else _post(crew, options.device)
+    gpu = options.capped(target or postings[0][1].gpu)
+    if "guess" in gpu.sources.get("memory_gbps", ""):
+        listener.note(f"{gpu.arch.name} is not in the tables: using a cautious profile of it")
+    if postings:
+        first, is_all = (
+            postings[0][1],
+            len(postings) > 1 or parse_device(options.device)[1] == "all",
+        )
+        options = replace(options, device=f"{first.backend}:{'all' if is_all else first.index}")
+        if is_all:
+            listener.note(f"measuring on {len(postings)} x {gpu.name}")
+    from tuner.job.job import Job, require_strategy
+    from tuner.job.model import read_model
+
+    require_strategy(options)
+    return Job(
+        read_model(model, options, gpu, listener.note), options, gpu, postings, crew.compilers
+    )
+
+
+def tune(model: str, options: Options, budget: Budget, context: Context) -> Report:
+    schedules = None if options.schedules is None else read_schedules(Path(options.schedules))
+    if schedules:
+        digest = schedules.digest if budget == Budget() else None
+        options = replace(schedules.completing(options) if digest else options, schedules=digest)
     target = None if options.target is None else resolve_target(options.target)
-    if target and target.arch.vendor != "amd":
-        raise InputError(f"{target.name} is only a test bench: measure on it with --device cuda:0")
-    with start_crew(measuring=target is None) as crew:
-        device = _device(crew, options.device)
-        found = device.gpu if device else target
-        assert found is not None
-        gpu = options.capped(found)
-        if "guess" in gpu.sources.get("memory_gbps", ""):
-            listener.note(f"{gpu.arch.name} is not in the tables: using a cautious profile of it")
-        from tuner.job.job import Job, read_model
-
-        options = replace(options, device=str(device) if device else None)
-        job = Job(read_model(model, options, listener.note), options, gpu, device, crew)
-        with using_log(at, create=True) as log:
-            run = job.new_run(log, budget)
-            job.hints = hints
-            if budget == Budget() and hints:
-                job.solve_every_task(log, run)
-                stopped = replace(
-                    run, budget=Budget(log.spent(run)[0]), stopped="the schedules are rebuilt"
-                )
-                return report_of(log, log.update_run(stopped))
+    with context.crew(measuring=target is None) as crew:
+        job = _new_job(model, options, target, crew, context.listener)
+        if schedules:
+            job.hints = schedules.winners
+            if options.schedules:
+                _refuse_unrelated(schedules, job)
+        run = job.planned_run(budget)
+        with using_log(context.log, create=True) as log:
             if budget.trials is not None:
-                budget = replace(
-                    budget, trials=max(budget.trials - log.trials_for_same_model(run), 0)
-                )
-            return _spend(job, log, log.update_run(replace(run, budget=budget)), started, listener)
+                left = max(budget.trials - log.trials_for_same_model(run), 0)
+                run = replace(run, budget=replace(budget, trials=left))
+            return _spend(job, log, log.start_run(run), context)
 
 
 def is_current(run: Run, model: "Model") -> bool:
-    same_tasks = [entry.key for entry in run.tasks] == [task.key for task in model.graph.tasks]
+    same_tasks = [entry.key for entry in run.tasks] == [task.key for task in model.tasks]
     return same_tasks and run.setup.compiler == compiler_identity()
 
 
 def _reopen(
-    log: Log, run: Run, model: "Model", crew: Crew, note: Callable[[str], None]
+    log: Log, run: Run, model: "Model", crew: Crew, listener: Listener
 ) -> "tuple[Job, Run]":
     """The job of a stored run; under a new run, if its records no longer hold here."""
     from tuner.job.job import Job
 
     options = Options(**run.options)
-    device = _device(crew, options.device)
-    gpu = options.capped(device.gpu) if device else Gpu.from_json(run.setup.gpu)
+    postings = _post(crew, options.device) if run.setup.measured else []
+    gpu = options.capped(postings[0][1].gpu) if postings else Gpu.from_json(run.setup.gpu)
     if gpu.arch.name != run.setup.arch:
         raise InputError(
-            f"the run was measured on {run.setup.arch}, but {device} is {gpu.arch.name}"
+            f"the run was measured on {run.setup.arch}, but {options.device} is {gpu.arch.name}"
         )
-    job = Job(model, options, gpu, device, crew)
+    job = Job(model, options, gpu, postings, crew.compilers)
+    job.hints = list(log.winners(run).values())
     if is_current(run, model) and job.setup.key == run.setup.key:
         return job, run
-    note("the compiler or the GPU has changed since this run, so its winners are tried again")
+    listener.note("the compiler or the GPU has changed since this run: its winners are tried again")
     trials, seconds = log.spent(run)
     left = Budget(
         None if run.budget.trials is None else max(run.budget.trials - trials, len(job.spaces)),
         None if run.budget.seconds is None else max(run.budget.seconds - seconds, 0),
     )
-    return job, job.new_run(log, left)
+    return job, log.start_run(job.planned_run(left))
 
 
-def resume(more: Budget, at: Location, listener: Listener | None, started: float) -> Report:
-    listener = listener or Listener()
-    with using_log(at) as log, start_crew((run := log.latest_run()).setup.measured) as crew:
-        from tuner.job.job import reread_model
-
-        job, run = _reopen(log, run, reread_model(run), crew, listener.note)
-        if more != Budget():
-            trials, seconds = log.spent(run)
-            budget = Budget(
-                None if more.trials is None else max(run.budget.trials or 0, trials) + more.trials,
-                None if more.seconds is None else seconds + more.seconds,
-            )
-            run = replace(run, budget=budget)
-        return _spend(job, log, log.update_run(replace(run, stopped=None)), started, listener)
-
-
-def export(folder: Path, at: Location, listener: Listener | None) -> Report:
-    listener = listener or Listener()
-    refuse_foreign_folder(folder)
+def resume(number: int | None, more: Budget, context: Context) -> Report:
     with (
-        using_log(at) as log,
-        start_crew((run := log.latest_run()).setup.measured, EXPORT_COMPILERS) as crew,
+        using_log(context.log) as log,
+        context.crew((run := log.run(number)).setup.measured) as crew,
     ):
-        from tuner.bundle.export import write_bundle
-        from tuner.job.job import reread_model
+        from tuner.job.model import reread_model
 
-        model = reread_model(run)
-        if not is_current(run, model) or len(log.winners(run)) < len(run.tasks):
-            job, run = _reopen(log, run, model, crew, listener.note)
-            listener.note("trying a first candidate for each task that has no result yet")
-            job.solve_every_task(log, run)
-        write_bundle(folder, model.graph, log, run, crew.compilers)
+        job, run = _reopen(log, run, reread_model(run), crew, context.listener)
+        run = replace(run, budget=extended(run.budget, log.spent(run), more), stopped=None)
+        return _spend(job, log, log.update_run(run), context)
+
+
+def export(folder: Path, number: int | None, context: Context) -> Report:
+    refuse_foreign_folder(folder)
+    with using_log(context.log) as log:
+        run = log.run(number)
+        is_ready = len(log.winners(run)) == len(run.tasks) and (
+            run.setup.compiler == compiler_identity()
+        )
+        workers = (
+            start_crew(False, EXPORT_COMPILERS) if is_ready else context.crew(run.setup.measured)
+        )
+        with workers as crew:
+            from tuner.bundle.export import write_bundle
+            from tuner.job.model import reread_model
+
+            model = reread_model(run)
+            if not (is_ready and is_current(run, model)):
+                job, run = _reopen(log, run, model, crew, context.listener)
+                context.listener.note("trying a first candidate for each task without a result")
+                job.solve_every_task(log, run)
+            write_bundle(folder, model.graphs, log, run, log.winners(run), crew.compilers)
         return report_of(log, run)

@@ -12,5 +12,8 @@ class Listener:
     def note(self, text: str) -> None:
         """Something that the user should know, such as an assumed batch size."""
 
+    def started(self, run: int) -> None:
+        """The number of the run that the trials go under."""
+
     def progress(self, report: "Report") -> None:
         """Called about twice a second."""

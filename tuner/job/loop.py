@@ -12,6 +12,7 @@ from logs.records import Budget, Run, Trial
 from logs.store import Log
 from tuner.errors import GfxtuneError, TrialError
 from tuner.job.judges import Judge
+from tuner.job.recall import RECALLED_TRIALS
 from tuner.search.candidates import Candidates
 from tuner.search.search import Search, is_final_stretch
 
@@ -81,11 +82,27 @@ class Loop:
         self._writing, self._over = threading.Lock(), False
         self._under_way: dict[Future[Trial], tuple[int, int]] = {}
 
+    def _untried(self, task: int, number: int) -> Trial:
+        candidate = self.spaces[task][number]
+        return Trial(self.run.tasks[task].key, candidate.strategy, candidate.knobs)
+
+    def _tell(self, task: int, number: int, trial: Trial) -> None:
+        self.search.tell(task, number, trial.latency_us)
+        if trial.kept:
+            self._best_us[task] = min(self._best_us[task], trial.latency_us or math.inf)
+
+    def _ask(self, only_unsolved: bool, local: bool) -> tuple[int, int] | None:
+        """The log may know more than the search: its oldest trials, and another tuner's."""
+        while asked := self.search.ask(only_unsolved, local):
+            if (known := self.log.result_of(self.run, self._untried(*asked))) is None:
+                break
+            self._tell(*asked, known)
+        return asked
+
     def _trial(self, task: int, number: int, best_us: float, after: list[Future[Trial]]) -> Trial:
         """Runs in its own thread and logs there, so that no result waits for the search."""
-        candidates = self.spaces[task]
-        candidate, binary = candidates[number], None
-        trial = Trial(candidates.task.key, candidate.strategy, candidate.knobs)
+        candidates, trial, binary = self.spaces[task], self._untried(task, number), None
+        candidate = candidates[number]
         try:
             verdict = self.judge(candidates.task, candidate, best_us)
         except TrialError as error:
@@ -112,13 +129,12 @@ class Loop:
         """Estimates are taken one by one in the order asked, which makes such a run repeatable."""
         watched = list(self._under_way)[: None if self.run.setup.measured else 1]
         for future in wait(watched, TICK_S, FIRST_COMPLETED).done:
-            (task, number), trial = self._under_way.pop(future), future.result()
-            self.search.tell(task, number, trial.latency_us)
-            if trial.kept:
-                self._best_us[task] = min(self._best_us[task], trial.latency_us or math.inf)
+            self._tell(*self._under_way.pop(future), future.result())
         for task in self.search.hopeless():
             entry = self.run.tasks[task]
-            failures = [t for t in self.log.trials(self.run) if t.task == entry.key]
+            failures = [
+                t for t in self.log.trials(self.run, RECALLED_TRIALS) if t.task == entry.key
+            ]
             counts = Counter(trial.cause for trial in failures).most_common()
             causes = ", ".join(f"{cause} ({count})" for cause, count in counts)
             raise GfxtuneError(
@@ -141,7 +157,7 @@ class Loop:
         try:
             while allowance.seconds_left > 0:
                 while len(under_way) < width and not allowance.reason_to_stop:
-                    if (asked := self.search.ask(only_unsolved, allowance.is_ending)) is None:
+                    if (asked := self._ask(only_unsolved, allowance.is_ending)) is None:
                         break
                     after = [] if measured else list(under_way)[-1:]
                     under_way[

@@ -16,7 +16,9 @@ from tuner.search.progress import Space
 from tuner.search.search import Search
 
 HINTS_A_TASK = 3
-MAX_LESSONS, MAX_LESSON_TRIALS = 40, 6000
+RECALLED_TRIALS = 5000
+"""The latest of a run's own tasks; older ones are looked up if the search asks for them."""
+MAX_LESSONS, TRIALS_A_LESSON = 40, 200
 """How many other tasks, and how many of their latest trials, the cost model learns from."""
 
 
@@ -44,7 +46,7 @@ def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: lis
         )
     search = Search(described, run.options["seed"] + log.spent(run)[0])
     positions = {entry.key: position for position, entry in enumerate(run.tasks)}
-    for trial in log.trials(run):
+    for trial in log.trials(run, RECALLED_TRIALS):
         if (number := _number(spaces[task := positions[trial.task]], trial)) is not None:
             search.tell(task, number, trial.latency_us)
     hinted = Counter[str]()
@@ -57,7 +59,7 @@ def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: lis
             search.hint(task, number)
             hinted[trial.task] += 1
     if run.setup.measured:
-        for lesson in log.lessons(run, MAX_LESSON_TRIALS)[:MAX_LESSONS]:
+        for lesson in log.lessons(run, MAX_LESSONS, TRIALS_A_LESSON):
             # Another release may have described its tasks in other terms, which teach nothing.
             with suppress(LookupError, TypeError, ValueError):
                 candidates = Candidates(from_json(lesson.definition), Gpu.from_json(lesson.gpu))

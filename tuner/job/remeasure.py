@@ -1,21 +1,22 @@
 """Holds a tuning curve against the real thing: the whole model, as it stood at some points."""
 
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import numpy as np
 
-from logs.curve import curve
+from logs.curve import points_by_row
 from logs.records import CurvePoint, Run
 from logs.store import Log
 from tuner.bundle.bench import bench
-from tuner.bundle.manifest import Bundle
+from tuner.bundle.manifest import Bundle, variants_of
 from tuner.bundle.runtime import GpuModel, device_for
 from tuner.errors import InputError
 from tuner.job.crew import EXPORT_COMPILERS, start_crew
 from tuner.job.lifecycle import is_current
+from tuner.measure.exclusion import sole_use
 
 MEASURED_POINTS = 6
 
@@ -33,23 +34,26 @@ def measured_curve(log: Log, run: Run, device: str | None) -> list[MeasuredPoint
         TemporaryDirectory() as scratch,
     ):
         from tuner.bundle.export import write_bundle
-        from tuner.job.job import reread_model
+        from tuner.job.model import reread_model
 
-        model, points, folder = reread_model(run), curve(log, run), Path(scratch) / "bundle"
+        model, points, folder = reread_model(run), points_by_row(log, run), Path(scratch) / "bundle"
         if not is_current(run, model):
             raise InputError(
                 "the compiler has changed since this run, so its kernels cannot be run again"
             )
 
-        def whole_model_us(point: CurvePoint) -> float:
-            write_bundle(folder, model.graph, log, run, crew.compilers, among_first=point.trial)
-            with closing(GpuModel(Bundle(folder), device)) as loaded:
+        def latency_us(bundle: Bundle) -> float:
+            with closing(GpuModel(bundle, device)) as loaded, sole_use(loaded.device):
                 return bench(loaded).latency_us
+
+        def whole_model_us(row: int) -> float:
+            write_bundle(folder, model.graphs, log, run, log.winners(run, row), crew.compilers)
+            return sum(map(latency_us, variants_of(folder)))
 
         chosen = set(np.linspace(0, len(points) - 1, MEASURED_POINTS).round())
         return [
             MeasuredPoint(
-                p.trial, p.seconds, p.latency_us, whole_model_us(p) if number in chosen else None
+                **asdict(point), whole_model_us=whole_model_us(row) if number in chosen else None
             )
-            for number, p in enumerate(points)
+            for number, (row, point) in enumerate(points.items())
         ]

@@ -1,7 +1,7 @@
 """What the compile workers do for a trial."""
 
 import json
-from dataclasses import asdict, replace
+from dataclasses import asdict
 
 from hwparams.gpu import Gpu
 from strategies.registry import STRATEGIES
@@ -16,7 +16,7 @@ from tuner.search.estimate import estimate_compiled_us
 
 
 def compile_and_estimate(task: Task, gpu: Gpu, candidate: Candidate) -> tuple[Compiled, float]:
-    key = compiler_identity(), task.key, replace(gpu, sources={}).to_json(), asdict(candidate)
+    key = compiler_identity(), task.key, gpu.identity_json(), asdict(candidate)
     compiled = cached(
         json.dumps(key, sort_keys=True),
         lambda: compile_candidate(task, gpu, candidate.strategy, candidate.knobs),

@@ -78,6 +78,8 @@ def model_mismatch(result: Array, reference: Array, tolerance: float) -> str | N
     tip a comparison or a floor either way."""
     if result.shape != reference.shape:
         return f"the shape is {result.shape}, not {reference.shape}"
+    if not result.size:
+        return None
     expected, flat = Expected(reference.ravel(), tolerance), result.ravel()
     wrong = expected.wrong_elements(flat)
     return expected.describe(flat, wrong) if wrong.size > flat.size // 2000 else None

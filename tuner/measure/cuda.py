@@ -39,12 +39,9 @@ class Cuda(Driver):
         self._contexts: dict[int, int] = {}
 
     def report(self, index: int) -> Report:
-        name = ctypes.create_string_buffer(256)
-        self.call("name", name, len(name), index)
-        values = {key: self.number("attribute", code, index) for key, code in _ATTRIBUTES.items()}
-        values["clock_mhz"] //= 1000
+        name, values = self.text("name", index), self.numbers(_ATTRIBUTES, index)
         major, minor = (self.number("attribute", code, index) for code in (_MAJOR, _MINOR))
-        return Report("cuda", f"sm_{major}{minor}", name.value.decode(), values, integrated=False)
+        return Report("cuda", f"sm_{major}{minor}", name, values, integrated=False)
 
     def select(self, index: int) -> None:
         if index not in self._contexts:

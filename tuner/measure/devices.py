@@ -1,6 +1,7 @@
-"""Finds the GPU that `--device` means."""
+"""Finds the GPUs that `--device` means."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 
@@ -18,6 +19,8 @@ class Device:
     backend: str
     index: int
     gpu: Gpu
+    bus: str
+    """Its PCI address, which stays the same whatever devices a process is shown."""
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
@@ -49,15 +52,32 @@ def attached(backend: str) -> list[Gpu]:
     return gpus
 
 
-def find_device(spec: str | None, backend: str = "hip") -> Device:
-    """`spec` is [hip:|cuda:]N; without a number, the first discrete GPU."""
-    parsed = re.fullmatch(r"(?:(hip|cuda):?)?(\d{0,4})", (spec or "").strip().lower())
+def devices_of(backend: str) -> list[Device]:
+    return [
+        Device(backend, index, gpu, driver_of(backend).text("bus", index))
+        for index, gpu in enumerate(attached(backend))
+    ]
+
+
+def parse_device(spec: str | None, backend: str = "hip") -> tuple[str, str]:
+    """[hip:|cuda:][N|all] as its backend, and the rest."""
+    parsed = re.fullmatch(r"(?:(hip|cuda):?)?(all|[0-9]{0,4})", (spec or "").strip().lower())
     if not parsed:
-        raise InputError(f"the device {spec!r} is not of the form N, hip:N or cuda:N")
-    backend = parsed[1] or backend
-    gpus = attached(backend)
-    index = int(parsed[2]) if parsed[2] else default_index(gpus)
-    if index >= len(gpus):
-        listed = ", ".join(f"{backend}:{n} ({gpu.name})" for n, gpu in enumerate(gpus))
-        raise NoDeviceError(f"there is no device {backend}:{index}, only {listed}")
-    return Device(backend, index, gpus[index])
+        raise InputError(f"the device {spec!r} is not of the form N, hip:N, cuda:N or all")
+    return parsed[1] or backend, parsed[2]
+
+
+def choose_devices(which: str, devices: Sequence[Device]) -> list[Device]:
+    """By number; by default the first discrete GPU; for "all", that and its twins."""
+    if not which.isdecimal():
+        first = devices[default_index([device.gpu for device in devices])]
+        return [device for device in devices if device.gpu == first.gpu] if which else [first]
+    if int(which) >= len(devices):
+        listed = ", ".join(f"{device} ({device.gpu.name})" for device in devices)
+        raise NoDeviceError(f"there is no device {devices[0].backend}:{which}, only {listed}")
+    return [devices[int(which)]]
+
+
+def find_devices(spec: str | None, backend: str = "hip") -> list[Device]:
+    backend, which = parse_device(spec, backend)
+    return choose_devices(which, devices_of(backend))

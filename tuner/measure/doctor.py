@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import GfxtuneError
-from tuner.measure.devices import attached, driver_of, find_device
+from tuner.measure.devices import attached, driver_of, find_devices
 from tuner.measure.driver import DriverError
 from tuner.workers import Pool
 
@@ -109,7 +109,7 @@ def _load_library() -> None:
 
 def _longest_wait_ms() -> float:
     """The slowest of many blocking waits for a copy that takes microseconds."""
-    with closing(find_device(None).open()) as stream:
+    with closing(find_devices(None)[0].open()) as stream:
         copy, waits_ms = stream.download(stream.pinned(4096), stream.allocate(4096)), []
         for _ in range(_WAITS):
             copy()

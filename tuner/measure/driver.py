@@ -24,6 +24,8 @@ FUNCTIONS: dict[str, tuple[str, str, Sequence[Any]]] = {
     "init": ("hipInit", "cuInit", [c_uint]),
     "count": ("hipGetDeviceCount", "cuDeviceGetCount", [pointer]),
     "attribute": ("hipDeviceGetAttribute", "cuDeviceGetAttribute", [pointer, c_int, c_int]),
+    "bus": ("hipDeviceGetPCIBusId", "cuDeviceGetPCIBusId", [pointer, c_int, c_int]),
+    "capacity": ("hipDeviceTotalMem", "cuDeviceTotalMem_v2", [pointer, c_int]),
     "allocate": ("hipMalloc", "cuMemAlloc_v2", [pointer, c_size_t]),
     "free": ("hipFree", "cuMemFree_v2", [pointer]),
     "memory": ("hipMemGetInfo", "cuMemGetInfo_v2", [pointer, pointer]),
@@ -123,6 +125,17 @@ class Driver(ABC):
         result = c_int()
         self.call(name, byref(result), *args)
         return result.value
+
+    def text(self, name: str, index: int) -> str:
+        result = ctypes.create_string_buffer(256)
+        self.call(name, result, len(result), index)
+        return result.value.decode()
+
+    def numbers(self, attributes: dict[str, int], index: int) -> dict[str, int]:
+        """A report's values, given the vendor's code for each attribute."""
+        values = {key: self.number("attribute", code, index) for key, code in attributes.items()}
+        values["clock_mhz"] //= 1000
+        return values | {"memory_mib": self.make("capacity", index) >> 20}
 
     def reports(self) -> list[Report]:
         self.call("init", 0)

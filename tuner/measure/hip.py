@@ -59,8 +59,7 @@ class Hip(Driver):
             properties.raw[start : start + 256].partition(b"\0")[0].decode(errors="replace")
             for start in (0, self._arch_name_offset)
         )
-        values = {key: self.number("attribute", code, index) for key, code in _ATTRIBUTES.items()}
-        values["clock_mhz"] //= 1000
+        values = self.numbers(_ATTRIBUTES, index)
         # On RDNA, HIP counts workgroup processors, of two compute units each.
         if arch.startswith("gfx1") and os.environ.get("GPU_ENABLE_WGP_MODE") != "0":
             values["compute_units"] *= 2

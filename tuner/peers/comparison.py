@@ -46,7 +46,7 @@ def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     if model is None:
         try:
             with using_log(log) as opened:
-                model = opened.latest_run().model
+                model = opened.run().model
         except InputError as error:
             raise InputError(f"{error}; {hint}") from error
     manifest = bundle.manifest

@@ -63,7 +63,8 @@ class Search:
             task.worked < MIN_RESULTS and (task.pending or task.open.any()) for task in self._tasks
         ):
             return None
-        trials = len(self._totals_us)
+        if not (trials := len(self._totals_us)):
+            return "there is nothing to compute"
         if patient and trials < max(MIN_TRIALS_TO_CONVERGE, 3 * MIN_RESULTS * len(self._tasks)):
             return None
         recent = int(LOOK_BACK * trials)

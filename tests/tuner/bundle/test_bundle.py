@@ -28,6 +28,10 @@ def edit(bundle, change):
     (bundle / "manifest.json").write_text(json.dumps(manifest))
 
 
+def moved_out_and_linked(file):
+    file.symlink_to(file.rename(file.parent.parent / file.name))
+
+
 def test_the_manifest_is_enough_to_run_the_model(bundle, llvm_tools):
     manifest = json.loads((bundle / "manifest.json").read_text())
     assert [manifest[key] for key in ("format", "arch", "inputs", "outputs")] == [
@@ -89,6 +93,10 @@ def test_other_inputs_are_refused(bundle, inputs, message):
         (lambda b: edit(b, lambda m: m.pop("launches")), "lacks 'launches'"),
         (lambda b: edit(b, lambda m: m["buffers"].pop("image")), "does not declare image"),
         (lambda b: edit(b, lambda m: m.update(weights="../weights.safetensors")), "outside itself"),
+        (lambda b: edit(b, lambda m: m.update(weights="/etc/passwd")), "outside itself"),
+        (lambda b: edit(b, lambda m: m.update(weights=7)), "not text"),
+        (lambda b: edit(b, lambda m: m.update(variants=["../bundle/.."])), "outside itself"),
+        (lambda b: moved_out_and_linked(b / "weights.safetensors"), "outside itself"),
         (lambda b: (b / "weights.safetensors").write_bytes(b"short"), "damaged"),
         (lambda b: next(b.glob("conv*.ll")).write_text(""), "not the file that was exported"),
         (lambda b: next(b.glob("conv*.ll")).unlink(), "lacks its file"),

@@ -35,8 +35,8 @@ def with_input(shape, dtype=None):
         (SERIALISED[: len(SERIALISED) // 2], "truncated"),
         (b"PK\x03\x04 a PyTorch checkpoint", "not an ONNX model"),
         (
-            with_operators("NonZero", "Relu", "Det", "my.ops.Relu"),
-            "operators: Det, NonZero, my.ops.Relu",
+            with_operators("TopK", "Relu", "Det", "my.ops.Relu"),
+            "operators: Det, TopK, my.ops.Relu",
         ),
         (with_operators("QuantizeLinear", "DequantizeLinear"), "quantised (int8)"),
         (with_input(["batch", "tokens"]), "--shape x=<batch>x<tokens>"),
@@ -78,7 +78,7 @@ def test_missing_external_weights_are_named(gfxtune):
         (["tune", "resnet50", "--target", "mi50", "--shape", "input=1x3x9x9"], "batchx3x224x224"),
         (["show"], "there is no log"),
         (["export", "/usr"], "is not a bundle"),
-        (["bench", "."], "no manifest.json"),
+        (["bench", "."], "lacks its file manifest.json"),
         (["run", ".", "--inputs", "none.npz", "--outputs", "out.npz"], "none.npz"),
         (["devices", "--rocminfo", "none.txt"], "none.txt"),
         (["verify", __file__, "--target", "mi50"], "not a readable AMD code object"),
@@ -139,7 +139,7 @@ def test_replay_overlays_runs_of_this_log_and_of_others(gfxtune, tuned):
         p["latency_us"] for c in curves for p in c
     ]
     assert gfxtune.json("show", "--run", 1)["arch"] == "gfx906"
-    assert "has 2 runs, so no run 3" in gfxtune.error("replay", "--overlay", 3)
+    assert "has no run 3" in gfxtune.error("replay", "--overlay", 3)
 
 
 def test_a_terminal_gets_a_live_table_with_the_total_under_it(gfxtune):
@@ -233,10 +233,9 @@ def test_a_time_that_is_unclear_is_refused(text):
 
 
 def test_shapes():
-    assert parse_shapes(["a=b=1x3", "c=(2, 4)", "d=5X6"]) == {
-        "a=b": [1, 3],
-        "c": [2, 4],
-        "d": [5, 6],
+    assert parse_shapes(["a=b=1x3", "c=(2, 4)", "c=5X6"]) == {
+        "a=b": [[1, 3]],
+        "c": [[2, 4], [5, 6]],
     }
     with pytest.raises(InputError, match="not of the form"):
         parse_shapes(["1x3x224x224"])

@@ -9,8 +9,7 @@ from tests import models
 from tests.kernels import run_model
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
-from tuner.frontend.onnx_model import refuse_unsupported
-from tuner.frontend.verification import seeded_inputs, verify
+from tuner.frontend.verification import verify
 
 
 def steps_of(model):
@@ -40,7 +39,7 @@ def test_mobilenetv2_has_no_transposes():
 def test_a_bert_layer_is_seven_kernels():
     model = BUILTIN_MODELS["bert-base"]()
     graph = models.graph_of(model)
-    inputs = seeded_inputs(graph) | {"input_ids": np.arange(-64, 64)[None] * 200}
+    inputs = graph.example[0] | {"input_ids": np.arange(-64, 64)[None] * 200}
     models.assert_close(graph.evaluate(inputs), models.onnx_runtime(model, inputs))
     assert len(graph.steps) == 2 + 12 * 7
     assert sum(isinstance(step.task.body, Attention) for step in graph.steps) == 12
@@ -209,13 +208,6 @@ def test_a_model_that_imports_wrongly_is_refused():
         verify(models.small_network(seed=0), models.graph_of(models.small_network(seed=1)))
 
 
-def test_an_output_with_no_elements_is_refused():
-    net = models.Builder()
-    start, end = net.constant(np.array([4])), net.constant(np.array([9]))
-    with pytest.raises(InputError, match=r"no elements.*'y'"):
-        models.graph_of(net.model(y=net("Slice", net.input("x", [4, 3]), start, end)))
-
-
 def test_what_onnx_runtime_cannot_run_is_checked_all_the_same():
     model = models.conv([1, 4, 9, 9], [6, 4, 3, 3], dilations=[2, 2], auto_pad="SAME_UPPER")
     verify(model, models.graph_of(model))
@@ -255,16 +247,3 @@ def test_a_slice_by_computed_sizes_costs_no_kernel():
     y = net("MaxPool", net("Slice", x, half, net("Add", half, half), one), kernel_shape=[2, 2])
     (step,) = steps_of(net.model(y=y))
     assert step.startswith("max_pool")
-
-
-def test_what_the_importer_would_get_wrong_is_refused_by_name():
-    net = models.Builder()
-    scales = net.constant(np.array([1, 1, 0.5, 0.5], "f"))
-    small = net("Resize", net.input("x", [1, 2, 8, 8]), "", scales, mode="linear", antialias=1)
-    model = net.model(opset=18, y=net("Dropout", small))
-    next(node for node in model.graph.node if node.op_type == "Dropout").output.append("mask")
-    with pytest.raises(InputError, match=r"operators: Resize with antialias$"):
-        models.graph_of(model)
-    model.graph.output.add().name = "mask"
-    with pytest.raises(InputError, match="Dropout with more than one output, Resize with"):
-        refuse_unsupported(model)

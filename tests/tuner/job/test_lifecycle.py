@@ -14,18 +14,10 @@ import pytest
 
 import tuner
 from tests import models
+from tests.conftest import rows
 
 MODEL = models.small_network()
 TUNE = "tune", "model.onnx", "--target", "mi210"
-
-
-def rows(shell, query="select id, task_id, strategy, knobs from trials order by id"):
-    with (
-        suppress(sqlite3.OperationalError),
-        closing(sqlite3.connect(f"file:{shell.folder}/gfxtune.db?mode=ro", uri=True)) as log,
-    ):
-        return log.execute(query).fetchall()
-    return []
 
 
 def children_of(process):
@@ -131,7 +123,9 @@ def test_winners_of_another_compiler_are_tried_again_before_export(copied):
 def test_schedules_alone_rebuild_the_same_binaries(tuned, gfxtune):
     schedules = tuned.folder / "bundle" / "schedules.json"
     models.saved(MODEL, gfxtune.folder)
-    assert gfxtune.json(*TUNE, "--schedules", schedules, "--export", "bundle")["trials"] == 5
+    gfxtune(*TUNE, "--trials", 6, "--strategy", "loop_nest")
+    rebuilt = gfxtune.json("tune", "model.onnx", "--schedules", schedules, "--export", "bundle")
+    assert rebuilt["trials"] == 5
     assert json.loads((gfxtune.folder / "bundle" / "schedules.json").read_text()) == json.loads(
         schedules.read_text()
     )
@@ -194,3 +188,60 @@ def test_the_same_seed_gives_the_same_estimated_run(gfxtune):
 
 def test_with_no_budget_a_run_stops_by_itself_and_says_why(tuned):
     assert "unlikely to gain 1%" in tuned.json("show")["stopped"]
+
+
+def test_a_rebuild_gives_the_files_schedules_though_the_log_has_faster_ones(copied):
+    slow = copied.json(*TUNE, "--strategy", "loop_nest", "--trials", 5, "--export", "slow")
+    copied("tune", "model.onnx", "--schedules", "slow/schedules.json")
+    assert [t["knobs"] for t in copied.json("show")["tasks"]] == [t["knobs"] for t in slow["tasks"]]
+    other = "--schedules", "slow/schedules.json"
+    assert "for gfx90a, not gfx906" in copied.error(
+        "tune", "model.onnx", "--target", "mi50", *other
+    )
+    layer = models.saved(models.gemm(3, 4, 5), copied.folder, "layer.onnx")
+    assert "for another model" in copied.error("tune", layer, *other)
+
+
+def test_a_bundle_of_several_batch_sizes_picks_by_shape(gfxtune):
+    models.saved(models.small_network(batch="n"), gfxtune.folder)
+    shapes = [x for batch in (1, 3, 1) for x in ("--shape", f"image={batch}x3x16x16")]
+    report = gfxtune.json(*TUNE, *shapes, "--trials", 10, "--export", "bundle")
+    assert len({task["name"] for task in report["tasks"]}) == 10
+    for batch in (3, 1):
+        runs_right(gfxtune, models.small_network(batch=batch))
+    with pytest.raises(tuner.InputError, match=r"\(1, 3.*\) or \(3, 3.*given \(2, 3, 16, 16\)"):
+        runs_right(gfxtune, models.small_network(batch=2))
+    assert "bundle/3x3x16x16" in gfxtune.error("bench", "bundle")
+    assert tuner.load(gfxtune.folder / "bundle" / "3x3x16x16", cpu=True).manifest.arch == "gfx90a"
+
+    (gfxtune.folder / "bundle" / "3x3x16x16" / "notes.txt").write_text("mine")
+    gfxtune(*TUNE, "--trials", 1, "--export", "bundle")
+    folders = [path for path in (gfxtune.folder / "bundle").iterdir() if path.is_dir()]
+    assert [[file.name for file in folder.iterdir()] for folder in folders] == [["notes.txt"]]
+    runs_right(gfxtune)
+
+
+def test_merged_and_pruned_logs_export_the_same_bundle(tuned, copied):
+    before, curve = copied.json("show"), copied.json("replay")
+    (merged,) = copied.json("log", "merge", "gfxtune.db", "--log", "all.db")
+    assert merged == {"runs": 1, "trials": before["trials"], "duplicates": 0}
+    assert copied.json("log", "prune", "--log", "all.db")["trials"] > 0
+    assert (
+        "added 0 runs and 0 trials"
+        in copied("log", "merge", "gfxtune.db", "--log", "all.db").stdout
+    )
+    assert copied.json("export", "bundle", "--log", "all.db")["tasks"] == before["tasks"]
+    assert copied.json("replay", "--log", "all.db") == curve
+    ours, theirs = ((s.folder / "bundle" / "manifest.json").read_text() for s in (copied, tuned))
+    assert json.loads(ours)["launches"] == json.loads(theirs)["launches"]
+    assert "there is no log none.db" in copied.error("log", "merge", "none.db", "--log", "new.db")
+    assert not (copied.folder / "new.db").exists()
+
+
+def test_a_model_with_nothing_to_compute_still_makes_a_bundle(gfxtune):
+    net = models.Builder()
+    start, end = net.constant(np.array([4])), net.constant(np.array([9]))
+    models.saved(net.model(y=net("Slice", net.input("x", [4, 3]), start, end)), gfxtune.folder)
+    assert gfxtune.json(*TUNE, "--export", "bundle")["tasks"] == []
+    result = tuner.load(gfxtune.folder / "bundle", cpu=True)(x=np.ones((4, 3), "f"))
+    assert result["y"].shape == (0, 3)

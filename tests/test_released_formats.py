@@ -1,0 +1,74 @@
+"""Logs and bundles that earlier releases wrote, kept in `data/released`, must open whole."""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+
+import onnx
+import pytest
+
+import tuner
+from logs import migrations
+from logs.store import open_log
+from tests import models
+from tests.conftest import ROOT
+from tuner.bundle.manifest import FORMAT
+
+SAMPLES = sorted((ROOT / "tests" / "data" / "released").glob("*.tar.xz"))
+
+
+@pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
+def old(request, gfxtune):
+    shutil.unpack_archive(request.param, gfxtune.folder, filter="data")
+    return gfxtune
+
+
+def assert_runs_right(shell, bundle):
+    model = onnx.load(shell.folder / "model.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
+    inputs = models.random_inputs(model)
+    results = tuner.load(shell.folder / bundle, cpu=True)(**inputs)
+    models.assert_close(results, models.onnx_runtime(model, inputs))
+
+
+def structure(path):
+    with closing(sqlite3.connect(path)) as log:
+        names = log.execute("select type, name from sqlite_master").fetchall()
+        return {
+            name: log.execute(f"pragma {kind}_info('{name}')").fetchall() for kind, name in names
+        }
+
+
+def test_each_format_has_a_sample():
+    kept = {part for path in SAMPLES for part in path.name.partition(".")[0].split("-")}
+    logs = {f"log{version + 1}" for version in range(migrations.FORMAT_VERSION)}
+    assert kept == logs | {f"bundle{version + 1}" for version in range(FORMAT)}
+
+
+def test_it_shows_what_it_showed_then(old):
+    for run, then in enumerate(json.loads((old.folder / "expected.json").read_text()), 1):
+        now, curve = (old.json(command, "--run", run) for command in ("show", "replay"))
+        assert now.pop("spent") == pytest.approx(then["show"].pop("spent"))
+        assert {key: now[key] for key in then["show"]} == then["show"]
+        assert curve == [pytest.approx(point) for point in then["replay"]]
+    with open_log(old.folder / "new.db", create=True):
+        assert structure(old.folder / "gfxtune.db") == structure(old.folder / "new.db")
+
+
+def test_its_bundle_runs_and_its_run_goes_on(old):
+    assert_runs_right(old, "bundle")
+    shutil.copy(old.folder / "gfxtune.db", old.folder / "copy.db")
+    assert old.json("log", "merge", "copy.db") == [{"runs": 0, "trials": 0, "duplicates": 18}]
+    old("resume", "--trials", 2)
+    old("export", "again")
+    assert_runs_right(old, "again")
+
+
+def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):
+    shutil.unpack_archive(SAMPLES[0], tmp_path, filter="data")
+    before = structure(tmp_path / "gfxtune.db")
+    monkeypatch.setattr(migrations, "recount", lambda connection: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tuner.show(log=tmp_path / "gfxtune.db")
+    assert structure(tmp_path / "gfxtune.db") == before

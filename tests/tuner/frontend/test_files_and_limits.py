@@ -1,0 +1,89 @@
+"""Models from strangers, and models that are too large."""
+
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import helper
+
+from hwparams.products import find_product
+from tests import models
+from tuner.errors import InputError
+from tuner.frontend.limits import MAX_NODES
+from tuner.job.model import read_model
+from tuner.job.options import Options
+
+
+def read(path, gpu=None, **options):
+    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)
+
+
+def with_weights_in(location, folder, dims=(4, 4)):
+    model = models.gemm(4, 4, 4)
+    weight = model.graph.initializer[0]
+    weight.ClearField("raw_data")
+    weight.data_location, weight.dims[:] = onnx.TensorProto.EXTERNAL, dims
+    weight.external_data.add(key="location", value=location)
+    (folder / "model.onnx").write_bytes(model.SerializeToString())
+    return folder / "model.onnx"
+
+
+@pytest.mark.parametrize("location", ["../secret", "inner/../../secret", "{}/secret", "link"])
+def test_weights_outside_the_models_folder_are_not_read(tmp_path, location):
+    (folder := tmp_path / "model").mkdir()
+    (folder / "inner").mkdir()
+    (tmp_path / "secret").write_bytes(bytes(64))
+    (folder / "link").symlink_to(tmp_path / "secret")
+    with pytest.raises(InputError, match="outside its own folder"):
+        read(with_weights_in(location.format(tmp_path), folder))
+
+
+def test_weights_in_a_folder_below_are_read(tmp_path):
+    (tmp_path / "inner").mkdir()
+    np.eye(4, dtype="f").tofile(tmp_path / "inner" / "w")
+    (graph,) = read(with_weights_in("inner/w", tmp_path)).graphs
+    inputs, outputs = graph.example
+    bias = onnx.numpy_helper.to_array(models.gemm(4, 4, 4).graph.initializer[1])
+    np.testing.assert_allclose(outputs["y"], inputs["x"] + bias, atol=1e-6)
+
+
+def test_a_models_own_functions_are_written_out(tmp_path):
+    net = models.Builder()
+    model = net.model(y=net("Twice", net.input("x", [3]), domain="mine"))
+    body = [helper.make_node("Add", ["a", "a"], ["b"])]
+    model.functions.append(
+        helper.make_function("mine", "Twice", ["a"], ["b"], body, model.opset_import)
+    )
+    model.opset_import.add(domain="mine", version=1)
+    inputs, outputs = read(models.saved(model, tmp_path)).graphs[0].example
+    np.testing.assert_array_equal(outputs["y"], 2 * inputs["x"])
+
+
+def test_too_many_nodes(tmp_path):
+    net = models.Builder()
+    x = net.input("x", [4])
+    for _ in range(MAX_NODES):
+        x = net("Relu", x)
+    with pytest.raises(InputError, match=rf"{MAX_NODES + 1} nodes \(limit: {MAX_NODES}\)"):
+        read(models.saved(net.model(y=x), tmp_path))
+
+
+def test_too_large_a_tensor_is_refused_before_it_is_made(tmp_path):
+    limit = r"elements \(limit: 1073741824\)"
+    with pytest.raises(InputError, match=f"'w0' has 4294967296 {limit}"):
+        read(with_weights_in("missing", tmp_path, dims=(1 << 16, 1 << 16)))
+    net = models.Builder()
+    outer = net("Add", net.input("a", ["n", 1]), net.input("b", [1, 1 << 16]))
+    path = models.saved(net.model(y=net("ReduceMax", outer)), tmp_path)
+    with pytest.raises(InputError, match=f"'v0' has 2147549184 {limit}"):
+        read(path, shapes={"a": [[(1 << 15) + 1, 1]]})
+    with pytest.raises(InputError, match=f"'a' has 100000000000 {limit}"):
+        read(path, shapes={"a": [[10**11, 1]]})
+
+
+def test_more_than_the_gpus_memory(tmp_path):
+    path = models.saved(models.small_network(batch="n"), tmp_path)
+    small = replace(find_product("r9-nano"), memory_mib=1024)
+    with pytest.raises(InputError, match=r"at least 2\d\d\d MiB .* r9-nano has 1024 MiB"):
+        read(path, small, shapes={"image": [[200_000, 3, 16, 16]]})

@@ -1,0 +1,34 @@
+"""A loaded bundle of several sets of input shapes."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.bundle.cpu_runtime import CpuModel
+    from tuner.bundle.runtime import GpuModel
+
+
+class Variants:
+    """Called like one model; the inputs' shapes choose which runs."""
+
+    def __init__(self, models: Sequence["GpuModel | CpuModel"]) -> None:
+        self.models, self.manifest = models, models[0].manifest
+        self._by_shapes = {
+            tuple(tuple(model.manifest.buffers[n].shape) for n in self.manifest.inputs): model
+            for model in models
+        }
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        self.manifest.check_names(inputs)
+        shapes = tuple(tuple(getattr(inputs[name], "shape", ())) for name in self.manifest.inputs)
+        if shapes not in self._by_shapes:
+            known = " or ".join(", ".join(map(str, each)) for each in self._by_shapes)
+            names, given = ", ".join(self.manifest.inputs), ", ".join(map(str, shapes))
+            raise InputError(f"the bundle takes {names} as {known}, but was given {given}")
+        return self._by_shapes[shapes](**inputs)
+
+    def close(self) -> None:
+        for model in self.models:
+            model.close()

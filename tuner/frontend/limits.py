@@ -1,0 +1,33 @@
+"""How large a model may be."""
+
+import math
+
+import onnx
+
+from hwparams.validation import MAX_ELEMENTS
+from tuner.errors import InputError
+
+MAX_NODES = 50_000
+MAX_WEIGHT_BYTES = 16 << 30
+MAX_FILE_BYTES = 2**31 - 1
+"""Protobuf's own limit; larger models keep their weights in other files."""
+
+
+def require_size(name: str, elements: int) -> None:
+    if elements > MAX_ELEMENTS:
+        name = name.partition("\0")[0]
+        raise InputError(f"the tensor {name!r} has {elements} elements (limit: {MAX_ELEMENTS})")
+
+
+def require_within_limits(graph: onnx.GraphProto) -> None:
+    """From what the graph declares, before any external weight is read."""
+    if len(graph.node) > MAX_NODES:
+        raise InputError(f"the model has {len(graph.node)} nodes (limit: {MAX_NODES})")
+    weight_bytes = 0
+    for tensor in graph.initializer:
+        require_size(tensor.name, elements := math.prod(tensor.dims))
+        weight_bytes += elements * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+    if weight_bytes > MAX_WEIGHT_BYTES:
+        raise InputError(
+            f"the model has {weight_bytes} bytes of weights (limit: {MAX_WEIGHT_BYTES})"
+        )
