@@ -39,6 +39,13 @@ class Gpu:
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
+    def attributes(self) -> dict[str, Any]:
+        """Flat, for users."""
+        limits = {
+            name: getattr(self.arch, name) for name in ("wave_size", "lds_bytes", "max_threads")
+        }
+        return self.to_json() | {"arch": self.arch.name} | limits
+
     def identity_json(self) -> dict[str, Any]:
         """What kernels and their times depend on."""
         return asdict(replace(self, memory_mib=0, sources={}))

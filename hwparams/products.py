@@ -73,6 +73,7 @@ PRODUCTS = {
     for rows, integrated in ((_DISCRETE, False), (_INTEGRATED, True))
     for name, arch, units, mhz, gbps, l2, l3, gib in rows
 }
+AMD_PRODUCTS = [gpu for gpu in PRODUCTS.values() if gpu.arch.vendor == "amd"]
 _BY_NAME = {gpu.arch.name: gpu for gpu in reversed(PRODUCTS.values())} | PRODUCTS
 
 

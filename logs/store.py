@@ -117,30 +117,30 @@ class Log:
             raise NotALogError(f"the log {self.database.name} has no run {what}")
         return found[0]
 
-    def runs(self, limit: int, *conditions: ColumnElement[bool]) -> list[Run]:
+    def runs(
+        self, limit: int, *conditions: ColumnElement[bool], with_tasks: bool = True
+    ) -> list[Run]:
         """The latest first."""
-        latest = select(runs).where(*conditions).order_by(runs.c.merged, runs.c.id.desc())
-        return [self._run(row) for row in self.rows(latest.limit(limit))]
+        described = select(runs, *(setups.c[field.name] for field in fields(Setup))).join(setups)
+        latest = described.where(*conditions).order_by(runs.c.merged, runs.c.id.desc())
+        return [
+            Run(
+                **fields_of(Run, row),
+                setup=Setup(**fields_of(Setup, row)),
+                tasks=self._entries(row.id) if with_tasks else [],
+                budget=Budget(row.budget_trials, row.budget_s),
+            )
+            for row in self.rows(latest.limit(limit))
+        ]
 
     def finished_runs(self, model_sha256: str, limit: int) -> list[Run]:
         return self.runs(limit, runs.c.model_sha256 == model_sha256, runs.c.stopped.is_not(None))
 
-    def _run(self, row: Row[Any]) -> Run:
-        (setup,) = self.rows(select(setups).where(setups.c.id == row.setup_id))
-        entries = select(run_tasks, tasks.c.key).join(tasks).where(run_tasks.c.run_id == row.id)
-        return Run(
-            model=row.model,
-            model_sha256=row.model_sha256,
-            options=row.options,
-            setup=Setup(**fields_of(Setup, setup)),
-            tasks=[
-                TaskEntry(**fields_of(TaskEntry, e))
-                for e in self.rows(entries.order_by("position"))
-            ],
-            budget=Budget(row.budget_trials, row.budget_s),
-            stopped=row.stopped,
-            id=row.id,
-        )
+    def _entries(self, run_id: int) -> list[TaskEntry]:
+        entries = select(run_tasks, tasks.c.key).join(tasks).where(run_tasks.c.run_id == run_id)
+        return [
+            TaskEntry(**fields_of(TaskEntry, e)) for e in self.rows(entries.order_by("position"))
+        ]
 
     def add_trial(self, run: Run, trial: Trial, binary: bytes | None = None) -> None:
         knobs, values = _knobs_json(trial), asdict(trial)

@@ -1,6 +1,6 @@
 """Keeps `tallies` equal to the sums over `trials`."""
 
-from sqlalchemy import ColumnElement, Connection, func, literal_column, select
+from sqlalchemy import ColumnElement, Connection, Select, func, literal_column, select
 
 from logs.records import Trial
 from logs.schema import tallies, trials
@@ -17,6 +17,11 @@ def count_trial(
     )
     if not connection.execute(added).rowcount:
         connection.execute(tallies.insert().values(**key, trials=1, wall_s=trial.wall_s))
+
+
+def totals() -> Select[str, int]:
+    """The log's trials, by cause."""
+    return select(tallies.c.cause, func.sum(tallies.c.trials)).group_by(tallies.c.cause)
 
 
 def recount(connection: Connection) -> None:

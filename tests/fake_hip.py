@@ -73,6 +73,10 @@ def build(root, rocm):
     return root
 
 
+def read_diary(path):
+    return [json.loads(line) for line in path.read_text().splitlines()]
+
+
 class HipError(Exception):
     pass
 
@@ -96,7 +100,8 @@ class Runtime:
 
     Settings, as JSON in $FAKE_HIP: `devices`, `graphs`, `bundle`, `blocking_calls`, `stall_s`;
     `faults`, a folder in which the files abort, hang, sticky, wrong, nan and fast each cause that
-    once; `always`, one of those; and `resets`, how many starts find no GPU after an abort.
+    once; `always`, one of those; and `resets`, how many starts find no GPU after an abort;
+    `diary`, a file that gets the device, start and end of each run of queued work.
     """
 
     def __init__(self, rocm):
@@ -164,8 +169,12 @@ class Runtime:
         (self.queue if self.capture is None else self.capture).append(work)
 
     def drain(self):
+        started, had_work = time.monotonic(), bool(self.queue)
         while self.queue:
             self.queue.pop(0)()
+        if had_work and "diary" in self.settings:
+            with Path(self.settings["diary"]).open("a") as diary:
+                diary.write(f"[{self.device}, {started}, {time.monotonic()}]\n")
 
     def hipInit(self, flags):
         resets = list(Path(self.settings.get("faults", "/nonexistent")).glob("reset*"))

@@ -21,12 +21,14 @@ if TYPE_CHECKING:
     from tuner.bundle.cpu_runtime import CpuModel
     from tuner.bundle.runtime import GpuModel
     from tuner.bundle.variants import Variants
+    from tuner.daemon.client import Client
     from tuner.job.report import Report
 
 __all__ = [
     "GfxtuneError",
     "InputError",
     "bench",
+    "connect",
     "export",
     "load",
     "merge",
@@ -38,6 +40,8 @@ __all__ = [
 ]
 
 DEFAULT_LOG = "gfxtune.db"
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8765
+DEFAULT_SERVER = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
 StrPath = str | PathLike[str]
 
 
@@ -61,17 +65,17 @@ def tune(
     """Tunes an ONNX file or a built-in model: by estimate for `target`, or else on `device`."""
     started = time.monotonic()  # The imports count against the budget too.
     from tuner.job import lifecycle
-    from tuner.job.options import Options, budget_of, shape_list
+    from tuner.job.options import Options, budget_of
 
-    options = Options(
-        target=None if target is None else str(target),
-        device=None if device is None else str(device),
-        shapes={name: shape_list(name, given) for name, given in (shapes or {}).items()},
+    options = Options.of(
+        target=target,
+        device=device,
+        shapes=shapes,
         dtype=dtype,
         max_threads=max_threads,
         strategy=strategy,
         seed=seed,
-        schedules=None if schedules is None else str(schedules),
+        schedules=schedules,
     )
     context = lifecycle.Context(log, listener or Listener(), ray, started)
     return lifecycle.tune(str(model), options, budget_of(trials, time_s), context)
@@ -133,6 +137,13 @@ def export(
     from tuner.job import lifecycle
 
     return lifecycle.export(Path(folder), run, lifecycle.Context(log, listener or Listener()))
+
+
+def connect(server: str = DEFAULT_SERVER, token: str | None = None) -> Client:
+    """A daemon, with `submit`, `wait`, `show`, `export` and so on."""
+    from tuner.daemon.client import Client
+
+    return Client(server, token)
 
 
 def merge(*sources: StrPath, log: StrPath = DEFAULT_LOG) -> list[Merged]:

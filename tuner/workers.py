@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -18,6 +19,8 @@ from typing import Any, Protocol, TypeVar, cast
 from tuner.errors import GfxtuneError, TrialError
 
 Result = TypeVar("Result")
+Outcome = tuple[Any, GfxtuneError | None]
+"""A result or an error, in a form that can pass between processes."""
 
 # -P keeps the working directory, where a user may have a `logs` folder, off the import path.
 _BOOT = "import sys; sys.path.append(sys.argv[1]); from tuner.workers import serve; serve()"
@@ -41,6 +44,15 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def outcome_of(work: Callable[[], Any]) -> Outcome:
+    try:
+        return work(), None
+    except GfxtuneError as error:
+        return None, error
+    except Exception as error:
+        return None, TrialError("error", f"{type(error).__name__}: {error}"[:1000])
+
+
 def serve() -> None:
     """A worker's main loop."""
 
@@ -56,14 +68,7 @@ def serve() -> None:
         while True:
             function, args = connection.recv()
             os.ftruncate(2, 0)
-            reply: tuple[Any, GfxtuneError | None]
-            try:
-                reply = function(*args), None
-            except GfxtuneError as error:
-                reply = None, error
-            except Exception as error:
-                reply = None, TrialError("error", f"{type(error).__name__}: {error}"[:1000])
-            connection.send(reply)
+            connection.send(outcome_of(partial(function, *args)))
 
 
 class Worker:
@@ -113,7 +118,7 @@ class Worker:
         lines = self._output.read()[-2000:].decode(errors="replace").strip().splitlines()
         return f"the worker died ({how})" + (f": {lines[-1]}" if lines else "")
 
-    def call(self, function: Callable[..., Result], *args: Any, deadline_s: float) -> Result:
+    def call(self, function: Callable[..., Result], *args: Any, deadline_s: float | None) -> Result:
         with self._lock:
             if not self._closed and self._process.poll() is not None:
                 self._start()

@@ -48,7 +48,7 @@ class Detector(nn.Module):
 def waveform():
     return nn.Sequential(
         *(nn.Conv1d(2, 8, 9, 2, 4), nn.BatchNorm1d(8), nn.GELU(), nn.MaxPool1d(2)),
-        *(nn.Conv1d(8, 8, 3, dilation=4, padding="same"), nn.ReLU()),
+        *(nn.Conv1d(8, 8, 3, dilation=4, padding=4), nn.ReLU()),
         *(nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(8, 5)),
     )
 

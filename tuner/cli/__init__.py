@@ -7,10 +7,10 @@ from tuner.errors import GfxtuneError
 
 
 def main() -> None:
-    from tuner.cli import bundles, gpus, tuning
+    from tuner.cli import bundles, daemon, gpus, tuning
     from tuner.cli.common import app, log_app
 
-    for module in (tuning, bundles, gpus):
+    for module in (tuning, bundles, gpus, daemon):
         for command in module.COMMANDS:
             app.command()(command)
     for command in tuning.LOG_COMMANDS:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import tuner
-from tuner.cli.common import DeviceOption, JsonOption, LogOption, print_json
+from tuner.cli import options as opt
+from tuner.cli.common import print_json
 from tuner.errors import InputError
 
 BundleArgument = Annotated[Path, Argument(metavar="DIR", help="An exported bundle.")]
@@ -38,7 +39,7 @@ def run(
     inputs: Annotated[Path, Option(metavar="in.npz", help="Arrays named as in the ONNX model.")],
     outputs: Annotated[Path, Option(metavar="out.npz", help="Where the results go.")],
     cpu: Annotated[bool, Option("--cpu", help="Run the AMD kernels on the CPU.")] = False,
-    device: DeviceOption = None,
+    device: opt.Device = None,
 ) -> None:
     """Run a bundle once. In .npz files, which have no bf16, such arrays are float32."""
     if outputs.resolve() == inputs.resolve():
@@ -57,7 +58,7 @@ def run(
 
 def bench(
     folder: BundleArgument,
-    device: DeviceOption = None,
+    device: opt.Device = None,
     trace: Annotated[
         Path | None, Option(metavar="FILE", help="Write each kernel's time, for Perfetto.")
     ] = None,
@@ -65,8 +66,8 @@ def bench(
     model: Annotated[
         str | None, Option(metavar="FILE-or-NAME", help="For --against; default: the latest run's.")
     ] = None,
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    json: opt.Json = False,
 ) -> None:
     """Measure a bundle's latency, and its spread."""
     result = tuner.bench(folder, device=device, trace=trace, against=against, model=model, log=log)

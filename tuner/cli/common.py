@@ -1,17 +1,17 @@
-"""What the commands share: options, their parsing, and output."""
+"""What the commands share: the application, and output."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Any
 
 import typer
 from rich.console import Console
 from rich.table import Table
 
-from tuner.errors import InputError
+if TYPE_CHECKING:
+    from tuner.job.report import Report
 
 app = typer.Typer(
     help="Tunes an ONNX model's kernels for an AMD GPU, and exports them as a runnable bundle.",
@@ -21,14 +21,6 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 log_app = typer.Typer(help="Merge or prune logs.", no_args_is_help=True, rich_markup_mode=None)
-
-LogOption = Annotated[str, typer.Option("--log", metavar="PATH-or-URL", help="The log of trials.")]
-JsonOption = Annotated[bool, typer.Option("--json", help="Report as JSON.")]
-DeviceOption = Annotated[
-    str | None, typer.Option(metavar="[hip:|cuda:]N", help="Default: the first discrete AMD GPU.")
-]
-
-_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 
 
 def console(stderr: bool = False) -> Console:
@@ -54,28 +46,10 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: ran
     return result
 
 
-def parse_seconds(text: str | None) -> float | None:
-    if text is None:
-        return None
-    part = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
-    parts = re.findall(part, text.lower())
-    if (
-        not parts
-        or re.sub(part, "", text.lower()).strip()
-        or any(u not in _SECONDS for _, u in parts)
-    ):
-        raise InputError(f"the time {text!r} is not of the form 90s, 5m or 1h30m")
-    if len(parts) > 1 and not all(unit for _, unit in parts):
-        raise InputError(f"the time {text!r} is ambiguous: give each number its unit, as in 1h30m")
-    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+def print_report(report: "Report", as_json: bool) -> None:
+    from tuner.cli.views import full_view
 
-
-def parse_shapes(texts: Sequence[str]) -> dict[str, list[list[int]]]:
-    shapes: dict[str, list[list[int]]] = {}
-    for text in texts:
-        name, _, sizes = text.rpartition("=")
-        extents = re.split(r"\s*[xX\u00d7,]\s*", sizes.strip(" []()"))
-        if not name or not all(re.fullmatch(r"[0-9]{1,12}", extent) for extent in extents):
-            raise InputError(f"the shape {text!r} is not of the form input=1x3x224x224")
-        shapes.setdefault(name, []).append([int(extent) for extent in extents])
-    return shapes
+    if as_json:
+        print_json(report)
+    else:
+        console().print(full_view(report))

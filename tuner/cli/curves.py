@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-import tuner
 from logs.records import CurvePoint
+from tuner.cli.sources import Source
 from tuner.cli.views import basis
 from tuner.errors import InputError
 
@@ -28,12 +28,9 @@ class Curve:
     points: Sequence[CurvePoint]
 
     @staticmethod
-    def of(log: str, run: int | None, measure: bool = False, device: str | None = None) -> "Curve":
-        report = tuner.show(log=log, run=run)
-        points = tuner.replay(log=log, run=report.run, measure=measure, device=device)
-        # Only the last part of a URL, which leaves out any password.
-        place = Path(log.partition("?")[0]).name if "://" in log else log
-        name = f"run {report.run} of {place}"
+    def of(source: Source, run: int | None) -> "Curve":
+        report = source.show(run=run)
+        points, name = source.replay(run=report.run), f"run {report.run} of {source}"
         return Curve(name, f"{Path(report.model).name} on {report.gpu}", basis(report), points)
 
     @property

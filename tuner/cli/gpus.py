@@ -3,29 +3,24 @@
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 from hwparams.gpu import Gpu
 from hwparams.kfd import TOPOLOGY, read_kfd
-from hwparams.products import PRODUCTS, UnknownGpuError
+from hwparams.products import AMD_PRODUCTS, UnknownGpuError
 from hwparams.report import default_index
 from hwparams.rocminfo import read_rocminfo
-from tuner.cli.common import JsonOption, console, print_json, table
+from tuner.cli import options as opt
+from tuner.cli.common import console, print_json, table
 from tuner.errors import InputError
 
 
-def _attributes(gpu: Gpu) -> dict[str, Any]:
-    limits = {name: getattr(gpu.arch, name) for name in ("wave_size", "lds_bytes", "max_threads")}
-    return gpu.to_json() | {"arch": gpu.arch.name} | limits
-
-
-def targets(json: JsonOption = False) -> None:
+def targets(json: opt.Json = False) -> None:
     """The GPUs that --target knows. A gfx name stands for the first one listed with it."""
-    gpus = [gpu for gpu in PRODUCTS.values() if gpu.arch.vendor == "amd"]
     if json:
-        print_json([_attributes(gpu) for gpu in gpus])
+        print_json([gpu.attributes() for gpu in AMD_PRODUCTS])
         return
     rows = [
         (
@@ -37,7 +32,7 @@ def targets(json: JsonOption = False) -> None:
             g.arch.wave_size,
             g.arch.lds_bytes,
         )
-        for g in gpus
+        for g in AMD_PRODUCTS
     ]
     headers = ("name", "arch", "units", "MHz", "GB/s", "wave", "LDS bytes")
     console().print(table(headers, rows, numbers=range(2, 7)))
@@ -65,7 +60,7 @@ def devices(
     kfd: Annotated[
         Path | None, Option(metavar="DIR", help="A copy of KFD's topology nodes.")
     ] = None,
-    json: JsonOption = False,
+    json: opt.Json = False,
 ) -> None:
     """A machine's GPUs, their limits, and where each value came from."""
     if rocminfo and kfd:
@@ -76,7 +71,7 @@ def devices(
         raise InputError(str(error)) from error
     amd = [gpu for gpu in gpus if gpu.arch.vendor == "amd"]
     default = default_index(amd) if amd else None
-    listed = [_attributes(gpu) | {"default": index == default} for index, gpu in enumerate(gpus)]
+    listed = [gpu.attributes() | {"default": index == default} for index, gpu in enumerate(gpus)]
     if json:
         print_json(listed)
         return
@@ -96,7 +91,7 @@ def verify(
     threads: Annotated[
         int | None, Option(metavar="N", min=1, help="The launch's workgroup.")
     ] = None,
-    json: JsonOption = False,
+    json: opt.Json = False,
 ) -> None:
     """Check a code object against a GPU's limits. Exits 1 if it breaks any."""
     from tuner.compiler.verification import verify_file
@@ -110,7 +105,7 @@ def verify(
     raise Exit(1 if violations else 0)
 
 
-def doctor(json: JsonOption = False) -> None:
+def doctor(json: opt.Json = False) -> None:
     """What is wrong with this machine's set-up, and how to fix it. Changes nothing."""
     from tuner.measure.doctor import examine
 

@@ -3,69 +3,35 @@
 import sys
 from dataclasses import astuple
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from typer import Argument, Option
 
 import tuner
-from tuner.cli.common import (
-    DeviceOption,
-    JsonOption,
-    LogOption,
-    console,
-    parse_seconds,
-    parse_shapes,
-    print_json,
-)
-
-if TYPE_CHECKING:
-    from tuner.job.report import Report
-
-TrialsOption = Annotated[
-    int | None, Option(metavar="N", help="A budget of trials, over all tasks.")
-]
-RunOption = Annotated[int | None, Option(metavar="N", help="Its number; default: the latest.")]
-TimeOption = Annotated[str | None, Option(metavar="5m", help="A budget of time.")]
-
-
-def _print_report(report: "Report", as_json: bool) -> None:
-    from tuner.cli.views import full_view
-
-    if as_json:
-        print_json(report)
-    else:
-        console().print(full_view(report))
+from tuner.cli import options as opt
+from tuner.cli.common import print_json, print_report
+from tuner.cli.daemon import print_job
+from tuner.cli.sources import LocalLog, chosen_run
+from tuner.errors import InputError
+from tuner.parsing import parse_seconds, parse_shapes
 
 
 def tune(
-    model: Annotated[str, Argument(help="An ONNX file, or a built-in model such as resnet50.")],
-    target: Annotated[
-        str | None,
-        Option(metavar="NAME-or-FILE", help="Estimate for this GPU, or saved rocminfo output."),
-    ] = None,
-    device: DeviceOption = None,
-    shape: Annotated[
-        list[str] | None,
-        Option(
-            metavar="input=1x3x224x224",
-            help="Binds symbolic dimensions; repeat it for several batch sizes.",
-        ),
-    ] = None,
-    dtype: Annotated[str | None, Option(metavar="fp16|bf16", help="Lowers the precision.")] = None,
-    max_threads: Annotated[int | None, Option(metavar="N", help="Caps the workgroup.")] = None,
-    trials: TrialsOption = None,
-    time: TimeOption = None,
-    strategy: Annotated[str | None, Option(metavar="NAME", help="Use it where it applies.")] = None,
-    seed: Annotated[int, Option(help="Seeds the search.")] = 0,
-    schedules: Annotated[
-        Path | None,
-        Option(
-            metavar="FILE", help="Start from a schedules.json; with no budget, only rebuild it."
-        ),
-    ] = None,
-    export: Annotated[Path | None, Option(metavar="DIR", help="Then export the bundle.")] = None,
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    model: opt.Model,
+    target: opt.Target = None,
+    device: opt.Devices = None,
+    shape: opt.Shapes = None,
+    dtype: opt.Dtype = None,
+    max_threads: opt.MaxThreads = None,
+    trials: opt.Trials = None,
+    time: opt.Time = None,
+    strategy: opt.Strategy = None,
+    seed: opt.Seed = 0,
+    schedules: opt.Schedules = None,
+    export: opt.Export = None,
+    ray: opt.Ray = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    json: opt.Json = False,
 ) -> None:
     """Search for a model's fastest kernels, reusing what the log knows."""
     from tuner.cli.views import watching
@@ -87,33 +53,51 @@ def tune(
             strategy=strategy,
             seed=seed,
             schedules=schedules,
+            ray=ray,
             log=log,
             listener=listener,
         )
         if export:
             report = tuner.export(export, run=report.run, log=log, listener=listener)
-    _print_report(report, json)
+    print_report(report, json)
 
 
 def resume(
-    trials: TrialsOption = None,
-    time: TimeOption = None,
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    trials: opt.Trials = None,
+    time: opt.Time = None,
+    run: opt.Run = None,
+    ray: opt.Ray = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    server: opt.MaybeServer = None,
+    job: opt.Job = None,
+    json: opt.Json = False,
 ) -> None:
-    """Continue the latest run to its budget; --trials or --time adds to it."""
+    """Continue a run to its budget, or queue a daemon's job again; --trials or --time adds."""
     from tuner.cli.views import watching
 
+    time_s = parse_seconds(time)
+    if server is not None or job is not None:
+        if server is None or job is None or run is not None:
+            raise InputError("give --server and --job together, and no --run")
+        print_job(tuner.connect(server).resume(job, trials=trials, time_s=time_s), json)
+        return
     with watching() as listener:
-        report = tuner.resume(trials=trials, time_s=parse_seconds(time), log=log, listener=listener)
-    _print_report(report, json)
+        report = tuner.resume(
+            trials=trials, time_s=time_s, run=run, ray=ray, log=log, listener=listener
+        )
+    print_report(report, json)
 
 
 def show(
-    run: RunOption = None, log: LogOption = tuner.DEFAULT_LOG, json: JsonOption = False
+    run: opt.Run = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    server: opt.MaybeServer = None,
+    job: opt.Job = None,
+    json: opt.Json = False,
 ) -> None:
     """The task table of a run."""
-    _print_report(tuner.show(log=log, run=run), json)
+    source, run = chosen_run(log, server, run, job)
+    print_report(source.show(run=run), json)
 
 
 def replay(
@@ -122,21 +106,27 @@ def replay(
     measure: Annotated[
         bool, Option("--measure", help="Time the whole model at points along it.")
     ] = False,
-    device: DeviceOption = None,
+    device: opt.Device = None,
     overlay: Annotated[
         list[str] | None,
         Option(metavar="N-or-LOG", help="Also draw this run, or another log's latest."),
     ] = None,
     by: Annotated[Literal["trials", "time"], Option(help="The horizontal axis.")] = "trials",
-    run: RunOption = None,
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    run: opt.Run = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    server: opt.MaybeServer = None,
+    job: opt.Job = None,
+    json: opt.Json = False,
 ) -> None:
     """The tuning curve of a run."""
     from tuner.cli.curves import Curve, terminal_curves, write_plot, write_tsv
 
-    others = [Curve.of(log, int(x)) if x.isdecimal() else Curve.of(x, None) for x in overlay or []]
-    curves = [Curve.of(log, run, measure, device), *others]
+    if measure and server is not None:
+        raise InputError("--measure needs the log and the GPU here, so not --server")
+    source, run = chosen_run(log, server, run, job)
+    others = [(source, int(x)) if x.isdecimal() else (LocalLog(x), None) for x in overlay or []]
+    first = LocalLog(log, measure, device) if measure else source
+    curves = [Curve.of(*each) for each in ((first, run), *others)]
     if tsv:
         write_tsv(curves, tsv)
     if plot:
@@ -155,14 +145,17 @@ def replay(
 
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="New, empty, or an earlier bundle.")],
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    run: opt.Run = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    server: opt.MaybeServer = None,
+    job: opt.Job = None,
+    json: opt.Json = False,
 ) -> None:
-    """Write the latest run's winners as a bundle."""
-    from tuner.cli.views import headline, watching
+    """Write a run's winners as a bundle."""
+    from tuner.cli.views import headline
 
-    with watching() as listener:
-        report = tuner.export(folder, log=log, listener=listener)
+    source, run = chosen_run(log, server, run, job)
+    report = source.export(folder, run=run)
     if json:
         print_json(report)
     else:
@@ -171,8 +164,8 @@ def export(
 
 def merge(
     sources: Annotated[list[str], Argument(metavar="LOG...", help="The logs to take from.")],
-    log: LogOption = tuner.DEFAULT_LOG,
-    json: JsonOption = False,
+    log: opt.Log = tuner.DEFAULT_LOG,
+    json: opt.Json = False,
 ) -> None:
     """Add other logs to --log, without duplicates."""
     results = tuner.merge(*sources, log=log)
@@ -183,7 +176,7 @@ def merge(
     print(f"added {runs} runs and {trials} trials; {duplicates} trials were there already")
 
 
-def prune(log: LogOption = tuner.DEFAULT_LOG, json: JsonOption = False) -> None:
+def prune(log: opt.Log = tuner.DEFAULT_LOG, json: opt.Json = False) -> None:
     """Shrink the log. Winners, counts and curves stay as they are."""
     pruned = tuner.prune(log=log)
     if json:

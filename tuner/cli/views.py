@@ -107,7 +107,9 @@ class _Progress(Listener):
 
 
 @contextmanager
-def watching() -> Iterator[Listener]:
+def watching(
+    if_interrupted: str = "finished trials are in the log, and `gfxtune resume` goes on",
+) -> Iterator[Listener]:
     """Progress on stderr: a live table on a terminal, and a line now and then elsewhere."""
     errors = console(stderr=True)
     try:
@@ -117,8 +119,5 @@ def watching() -> Iterator[Listener]:
         else:
             yield _Progress(None)
     except KeyboardInterrupt:
-        print(
-            "interrupted; finished trials are in the log, and `gfxtune resume` goes on",
-            file=sys.stderr,
-        )
+        print(f"interrupted; {if_interrupted}", file=sys.stderr)
         raise

@@ -35,3 +35,9 @@ def optimise(source: str, target: Any, level: int = 2) -> Any:
     builder = llvm.create_pass_builder(target, options)
     builder.getModulePassManager().run(module, builder)
     return module
+
+
+def assembly_of(llvm_ir: str, processor: str) -> str:
+    """Of a module that has been optimised already."""
+    module = llvm.parse_assembly(llvm_ir)
+    return str(gpu_machine(module.triple, processor).emit_assembly(module))

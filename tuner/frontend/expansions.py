@@ -174,6 +174,6 @@ def expansion_for(site: Site) -> Expansion | None:
             "auto_pad", ""
         ).startswith("SAME"):
             return _explicit_transposed_padding
-        case "Gemm" if site.is_empty(node.input[0]) or len(site.shape(node.input[0])) != 2:
+        case "Gemm" if site.is_empty(node.input[0]) or site.rank(node.input[0]) not in (2, None):
             return _as_defined
     return _as_defined if node.op_type in ONLY_AS_DEFINED else None

@@ -82,9 +82,13 @@ class _Simplifier:
             return [np.empty(shapes[0], helper.tensor_dtype_to_np_dtype(code))]
         if (operands := self._operands(node, inputs)) is None:
             return []
+        # As a graph, since a lone node is taken to be of the latest opset.
+        graph = helper.make_graph([node], "", [], [])
+        graph.input.extend(map(helper.make_empty_tensor_value_info, operands))
+        graph.output.extend(map(helper.make_empty_tensor_value_info, node.output))
         try:
             with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, operands)
+                results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, operands)
         except Exception:  # Its exceptions share no base class.
             return []
         return list(map(np.asarray, results))

@@ -47,11 +47,16 @@ class Site:
             raise self.refusal("a shape that depends on the input's values, or is invalid")
         return shape
 
+    def rank(self, name: str) -> int | None:
+        shape = static_shape(self.types.get(name))
+        return None if shape is None else len(shape)
+
     def is_empty(self, name: str) -> bool:
         return 0 in (static_shape(self.types.get(name)) or ())
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        self.shape(name)
+        if name not in self.types:
+            raise self.refusal("an input whose type cannot be told")
         return helper.tensor_dtype_to_np_dtype(self.types[name].tensor_type.elem_type)
 
     def value(self, position: int, what: str) -> Array | None:

@@ -1,6 +1,5 @@
 """One model on one GPU: its graph, its candidates, and the set-up that they are judged in."""
 
-import os
 import time
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -63,15 +62,12 @@ class Job:
 
     @property
     def setup(self) -> Setup:
-        overrides = (
-            v for name, v in os.environ.items() if name.startswith("HSA_OVERRIDE_GFX_VERSION")
-        )
         return Setup(
             arch=self.gpu.arch.name,
             gpu=self.gpu.identity_json(),
             measured=bool(self.postings),
             evicted_bytes=_evicted_bytes(self.model, self.gpu) if self.postings else 0,
-            gfx_override=",".join(sorted(overrides)) if self.postings else "",
+            gfx_override=self.postings[0][1].gfx_override if self.postings else "",
             compiler=compiler_identity(),
             # A rebuild has a set-up of its own, so that nothing else in the log can win.
             preferred_strategy=self.options.schedules or self.options.strategy or "",

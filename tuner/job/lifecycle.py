@@ -155,7 +155,9 @@ def _reopen(
     return job, log.start_run(job.planned_run(left))
 
 
-def resume(number: int | None, more: Budget, context: Context) -> Report:
+def resume(
+    number: int | None, more: Budget, context: Context, schedules: str | None = None
+) -> Report:
     with (
         using_log(context.log) as log,
         context.crew((run := log.run(number)).setup.measured) as crew,
@@ -163,6 +165,8 @@ def resume(number: int | None, more: Budget, context: Context) -> Report:
         from tuner.job.model import reread_model
 
         job, run = _reopen(log, run, reread_model(run), crew, context.listener)
+        if schedules is not None:
+            job.hints = read_schedules(Path(schedules)).winners
         run = replace(run, budget=extended(run.budget, log.spent(run), more), stopped=None)
         return _spend(job, log, log.update_run(run), context)
 

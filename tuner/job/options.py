@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -44,6 +45,14 @@ class Options:
         if max(counts.values(), default=1) > MAX_VARIANTS:
             raise InputError(f"a bundle holds at most {MAX_VARIANTS} sets of shapes")
 
+    @staticmethod
+    def of(shapes: Mapping[str, Any] | None = None, **given: Any) -> "Options":
+        """From the Python API, which also takes paths, a device's number and a lone shape."""
+        texts = [name for name in ("target", "device", "schedules") if given.get(name) is not None]
+        listed = {name: _shape_list(name, each) for name, each in (shapes or {}).items()}
+        given |= {name: str(given[name]) for name in texts}
+        return Options(shapes=listed, **given)
+
     @property
     def variants(self) -> list[dict[str, list[int]]]:
         """The first shape of each input, then the second of each, and so on."""
@@ -61,7 +70,7 @@ class Options:
         return gpu.with_max_threads(self.max_threads)
 
 
-def shape_list(name: str, given: Any) -> list[list[int]]:
+def _shape_list(name: str, given: Any) -> list[list[int]]:
     """One shape, or several."""
     try:
         several = given if len(given) and hasattr(given[0], "__len__") else [given]

@@ -49,10 +49,10 @@ class Report:
 
 
 @contextmanager
-def using_log(location: Location, create: bool = False) -> Iterator[Log]:
+def using_log(location: Location, create: bool = False, durable: bool = False) -> Iterator[Log]:
     """Opens a log, and turns its errors into ours."""
     try:
-        with open_log(location, create) as log:
+        with open_log(location, create, durable) as log:
             yield log
     except NotALogError as error:
         raise InputError(str(error)) from error

@@ -1,5 +1,6 @@
 """Finds the GPUs that `--device` means."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ class Device:
     gpu: Gpu
     bus: str
     """Its PCI address, which stays the same whatever devices a process is shown."""
+    gfx_override: str
+    """Any HSA_OVERRIDE_GFX_VERSION, with which it passes for another."""
 
     def __str__(self) -> str:
         return f"{self.backend}:{self.index}"
@@ -53,8 +56,10 @@ def attached(backend: str) -> list[Gpu]:
 
 
 def devices_of(backend: str) -> list[Device]:
+    overrides = (v for name, v in os.environ.items() if name.startswith("HSA_OVERRIDE_GFX_VERSION"))
+    override = ",".join(sorted(overrides))
     return [
-        Device(backend, index, gpu, driver_of(backend).text("bus", index))
+        Device(backend, index, gpu, driver_of(backend).text("bus", index), override)
         for index, gpu in enumerate(attached(backend))
     ]
 
@@ -71,7 +76,8 @@ def choose_devices(which: str, devices: Sequence[Device]) -> list[Device]:
     """By number; by default the first discrete GPU; for "all", that and its twins."""
     if not which.isdecimal():
         first = devices[default_index([device.gpu for device in devices])]
-        return [device for device in devices if device.gpu == first.gpu] if which else [first]
+        twins = [d for d in devices if (d.gpu, d.gfx_override) == (first.gpu, first.gfx_override)]
+        return twins if which else [first]
     if int(which) >= len(devices):
         listed = ", ".join(f"{device} ({device.gpu.name})" for device in devices)
         raise NoDeviceError(f"there is no device {devices[0].backend}:{which}, only {listed}")

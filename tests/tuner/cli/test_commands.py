@@ -6,9 +6,9 @@ import onnx
 import pytest
 
 from tests import models
-from tuner.cli.common import parse_seconds, parse_shapes
 from tuner.compiler.amdgpu import link
 from tuner.errors import InputError
+from tuner.parsing import parse_seconds, parse_shapes
 
 SERIALISED = models.small_network().SerializeToString()
 

@@ -1,0 +1,167 @@
+"""One daemon, shared by all these tests, through HTTP, the client and the command line."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import httpx
+import onnx
+import pytest
+
+import tuner
+from tests import models
+from tests.conftest import Shell, rows
+from tests.daemons import TOKEN, Daemon
+
+MODEL = models.small_network()
+LAYER = models.gemm(8, 16, 8).SerializeToString()
+
+
+@pytest.fixture(scope="module")
+def daemon(tmp_path_factory, tuned):
+    shell = Shell(tmp_path_factory.mktemp("daemon"))
+    shutil.copy(tuned.folder / "gfxtune.db", shell.folder)
+    with Daemon(shell, "--max-upload", 1) as started:
+        yield started
+
+
+@pytest.fixture
+def user(gfxtune, daemon):
+    gfxtune.environment |= {"GFXTUNE_TOKEN": TOKEN, "GFXTUNE_SERVER": daemon.url}
+    return gfxtune
+
+
+def test_a_job_from_upload_to_bundle(user, daemon):
+    model = models.small_network(batch="n", seed=3)
+    inputs = models.random_inputs(model)
+    reference = models.onnx_runtime(model, inputs)
+    onnx.save(model, user.folder / "my net.onnx", save_as_external_data=True, size_threshold=0)
+    done = user("submit", "my net.onnx", "--target", "mi50", "--trials", 12, "--wait", "--json")
+    job, server = json.loads(done.stdout), ("--server", daemon.url)
+    assert (job["state"], job["trials"], job["measured"]) == ("done", 12, False)
+    assert "taking 1 for 'n'" in done.stderr and "my net.onnx" in user("jobs").stdout
+
+    shown = user.json("show", *server, "--job", job["id"])
+    local = daemon.shell.json("show", "--run", job["run"])
+    assert shown == local | {"model": "my net.onnx"}
+    assert user.json("replay", *server, "--run", job["run"])[-1]["latency_us"] == job["latency_us"]
+    user("export", "bundle", *server, "--job", job["id"])
+    models.assert_close(tuner.load(user.folder / "bundle", cpu=True)(**inputs), reference)
+
+    user("resume", *server, "--job", job["id"], "--trials", 3)
+    assert daemon.client.wait(job["id"]).state == "done"
+    assert daemon.client.show(run=job["run"]).trials == 15
+    assert "is done already" in user.error("cancel", job["id"], status=1)
+
+
+def test_a_model_that_the_log_has_comes_back_at_once(daemon, tuned, tmp_path):
+    before = len(rows(daemon.shell))
+    job = daemon.client.submit(models.saved(MODEL, tmp_path), target="gfx90a")
+    assert job.state == "done" and len(rows(daemon.shell)) == before
+    assert (
+        daemon.client.show(run=job.run).tasks == tuner.show(log=tuned.folder / "gfxtune.db").tasks
+    )
+    for change in ({"dtype": "fp16"}, {"trials": 5000}, {"max_threads": 64}):
+        other = daemon.client.submit(tmp_path / "model.onnx", target="mi210", **change)
+        assert other.state == "queued"
+        assert daemon.client.cancel(other.id).state == "cancelled"
+
+
+def test_a_rocminfo_and_schedules_travel_as_files(daemon, tuned, tmp_path):
+    path, schedules = models.saved(MODEL, tmp_path), tuned.folder / "bundle" / "schedules.json"
+    job = daemon.client.wait(daemon.client.submit(path, schedules=schedules).id)
+    assert daemon.client.show(run=job.run).stopped == "the schedules are rebuilt"
+    (tmp_path / "gpu.txt").write_text("no GPU in here")
+    with pytest.raises(tuner.InputError, match="rocminfo"):
+        daemon.client.submit(path, target=tmp_path / "gpu.txt")
+
+
+def test_a_winner_has_its_schedule_registers_and_assembly(daemon):
+    task = daemon.client.show(run=1).tasks[0]
+    winner = daemon.client.schedule(task.name, run=1)
+    assert (winner["knobs"], winner["latency_us"]) == (task.knobs, task.latency_us)
+    for kernel in winner["kernels"]:
+        assert "s_endpgm" in kernel["assembly"]
+        assert f".vgpr_count:     {kernel['registers']}\n" in kernel["assembly"]
+
+
+def test_a_model_that_fails_to_import_harms_no_other_job(daemon, tmp_path):
+    net = models.Builder()
+    bad = net.model(y=net("MatMul", net.input("x", [2, 3]), net.weight([4, 5])))
+    paths = models.saved(bad, tmp_path, "bad.onnx"), models.saved(models.gemm(4, 5, 6), tmp_path)
+    jobs = [daemon.client.submit(path, target="mi50", trials=2) for path in paths]
+    first, second = (daemon.client.wait(job.id) for job in jobs)
+    assert (first.state, second.state) == ("failed", "done") and "MatMul" in first.error
+
+
+def test_a_repeated_request_makes_one_job(daemon):
+    form = {"data": {"target": "mi50", "trials": 1, "key": "k"}, "files": {"model": LAYER}}
+    assert len({daemon.http.post("/api/jobs", **form).json()["id"] for _ in range(2)}) == 1
+
+
+@pytest.mark.parametrize("token", [None, "", "wrong", TOKEN[:-1]])
+def test_nothing_but_the_page_is_given_without_the_token(daemon, token):
+    headers = {} if token is None else {"authorization": f"Bearer {token}".strip()}
+    with httpx.Client(base_url=daemon.url, headers=headers, trust_env=False) as stranger:
+        for path, methods in stranger.get("/openapi.json").json()["paths"].items():
+            for method in methods:
+                response = stranger.request(method, path.format(job=1, run=1, task="t"))
+                assert response.status_code == (200 if path == "/healthz" else 401)
+        assert "default-src 'self'" in stranger.get("/").headers["content-security-policy"]
+
+
+def test_no_route_takes_a_path_on_the_server(daemon, tuned):
+    there, before = str(tuned.folder / "model.onnx"), len(daemon.client.jobs())
+    escaping = models.gemm(4, 4, 4)
+    escaping.graph.initializer[0].external_data.add(key="location", value="../../../gfxtune.db")
+    for form, files, cause in (
+        ({"builtin": there}, [], "upload a model"),
+        ({"model": there}, [], "model: "),
+        ({"target": there}, [("model", LAYER)], "unknown target"),
+        ({"schedules": there}, [("model", LAYER)], "schedules: "),
+        ({"log": "other.db"}, [("model", LAYER)], "log: "),
+        ({}, [("model", LAYER), ("weights", ("../../out", b"x"))], "leads out"),
+        ({}, [("model", LAYER), ("weights", (f"{daemon.shell.folder}/out", b"x"))], "leads out"),
+        ({}, [("model", escaping.SerializeToString())], "outside its own folder"),
+        ({}, [("model", ("notes.txt", b"my notes"))], "notes.txt is not an ONNX model"),
+        ({"dtype": "fp8"}, [("model", LAYER)], "unknown dtype"),
+        ({"target": ""}, [("model", LAYER)], "the daemon has no hip GPU"),
+    ):
+        response = daemon.http.post("/api/jobs", data={"target": "mi50"} | form, files=files)
+        assert response.status_code in (400, 422) and cause in response.json()["detail"]
+    assert len(daemon.client.jobs()) == before and not list(daemon.shell.folder.rglob("out"))
+
+
+def test_an_upload_is_limited_whether_or_not_it_declares_its_size(daemon):
+    request = daemon.http.build_request("POST", "/api/jobs", files={"model": bytes(2 << 20)})
+    body, kind = request.read(), {"content-type": request.headers["content-type"]}
+    for content in (body, iter([body])):
+        assert daemon.http.post("/api/jobs", content=content, headers=kind).status_code == 413
+
+
+def test_metrics(daemon):
+    text = daemon.http.get("/metrics").text
+    assert 'gfxtune_jobs{state="failed"}' in text
+    counted = float(text.partition('gfxtune_trials_total{outcome="ok"} ')[2].split()[0])
+    assert 40 <= counted <= len(rows(daemon.shell))
+
+
+def test_the_clients_errors(user, daemon):
+    assert "there is no job 999" in user.error("cancel", 999)
+    assert "there is no run 999" in user.error("show", "--server", daemon.url, "--run", 999)
+    user.environment["GFXTUNE_TOKEN"] = "wrong"
+    assert "token is missing or wrong" in user.error("jobs")
+    assert "cannot listen" in user.error("serve", "--port", daemon.port)
+
+
+def test_schemathesis_finds_no_server_error(gfxtune, tuned):
+    shutil.copy(tuned.folder / "gfxtune.db", gfxtune.folder)
+    with Daemon(gfxtune) as own:
+        command = [
+            *(sys.executable, "-m", "schemathesis.cli", "run", f"{own.url}/openapi.json"),
+            *("--header", f"Authorization: Bearer {TOKEN}", "--checks", "not_a_server_error"),
+            *("--max-examples", "25", "--seed", "1", "--exclude-path-regex", "bundle"),
+        ]
+        result = subprocess.run(command, cwd=gfxtune.folder, capture_output=True, text=True)
+        assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr

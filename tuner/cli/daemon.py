@@ -1,0 +1,131 @@
+"""The daemon, and the commands that talk to one."""
+
+import os
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import tuner
+from tuner.cli import options as opt
+from tuner.cli.common import console, print_json, print_report, table
+from tuner.errors import GfxtuneError
+from tuner.parsing import parse_seconds, parse_shapes
+
+if TYPE_CHECKING:
+    from logs.jobs import JobStatus
+
+
+def print_job(job: "JobStatus", as_json: bool) -> None:
+    if as_json:
+        print_json(job)
+    else:
+        print(f"job {job.id} is {job.state}")
+
+
+def serve(
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any.")] = tuner.DEFAULT_PORT,
+    host: Annotated[str, Option(help="The address to listen on.")] = tuner.DEFAULT_HOST,
+    folder: Annotated[
+        Path | None, Option(metavar="DIR", help="For uploads; default: the log's name + .daemon.")
+    ] = None,
+    max_queue: Annotated[int, Option(metavar="N", min=1, help="Unfinished jobs.")] = 256,
+    max_upload: Annotated[int, Option(metavar="MiB", min=1, help="A job's files.")] = 2048,
+    ray: opt.Ray = None,
+    log: opt.Log = tuner.DEFAULT_LOG,
+) -> None:
+    """Run the daemon: a queue of jobs, its API, and a dashboard on the log."""
+    from tuner.daemon import access, app
+    from tuner.daemon.service import Settings
+
+    if not (token := os.environ.get(access.TOKEN_VARIABLE)):
+        token = access.own_token()
+        print(f"the token is in {access.token_file()}", file=sys.stderr)
+    folder = folder or Path(f"{'gfxtune' if '://' in log else log}.daemon")
+    app.serve(Settings(log, folder, max_queue, max_upload, ray), host, port, access.usable(token))
+
+
+def submit(
+    model: opt.Model,
+    target: opt.Target = None,
+    device: opt.Devices = None,
+    shape: opt.Shapes = None,
+    dtype: opt.Dtype = None,
+    max_threads: opt.MaxThreads = None,
+    trials: opt.Trials = None,
+    time: opt.Time = None,
+    strategy: opt.Strategy = None,
+    seed: opt.Seed = 0,
+    schedules: opt.Schedules = None,
+    wait: Annotated[bool, Option("--wait", help="Follow it to its end.")] = False,
+    export: opt.Export = None,
+    server: opt.Server = tuner.DEFAULT_SERVER,
+    json: opt.Json = False,
+) -> None:
+    """Send a model to a daemon, with the options of tune."""
+    from tuner.cli.views import watching
+
+    if export:
+        from tuner.bundle.folder import refuse_foreign_folder
+
+        refuse_foreign_folder(export)
+    client = tuner.connect(server)
+    job = client.submit(
+        model,
+        target=target,
+        device=device,
+        shapes=parse_shapes(shape or []),
+        dtype=dtype,
+        max_threads=max_threads,
+        trials=trials,
+        time_s=parse_seconds(time),
+        strategy=strategy,
+        seed=seed,
+        schedules=schedules,
+    )
+    if not (wait or export):
+        print_job(job, json)
+        return
+    print(f"job {job.id} is {job.state}", file=sys.stderr)
+    with watching(f"job {job.id} goes on; `gfxtune cancel {job.id}` stops it") as listener:
+        job = client.wait(job.id, listener)
+    if job.state != "done":
+        raise GfxtuneError(
+            f"job {job.id} {f'failed: {job.error}' if job.error else 'was cancelled'}"
+        )
+    report = client.export(export, run=job.run) if export else client.show(run=job.run)
+    if json:
+        print_json(asdict(job) | asdict(report))
+    else:
+        print_report(report, as_json=False)
+
+
+def jobs(server: opt.Server = tuner.DEFAULT_SERVER, json: opt.Json = False) -> None:
+    """A daemon's jobs, the latest first."""
+    listed = tuner.connect(server).jobs()
+    if json:
+        print_json(listed)
+        return
+    rows = [
+        (
+            *(job.id, job.run or "-", job.state, job.name),
+            *(job.options["target"] or job.options["device"], job.submitted, job.error or ""),
+        )
+        for job in listed
+    ]
+    headers = "job", "run", "state", "model", "for", "submitted", "error"
+    console().print(table(headers, rows, numbers=range(2)))
+
+
+def cancel(
+    job: Annotated[int, Argument(min=1, help="Its number.")],
+    server: opt.Server = tuner.DEFAULT_SERVER,
+    json: opt.Json = False,
+) -> None:
+    """Stop a daemon's job. Its trials stay, and `resume --server URL --job N` goes on."""
+    print_job(tuner.connect(server).cancel(job), json)
+
+
+COMMANDS = (serve, submit, jobs, cancel)

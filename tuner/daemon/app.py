@@ -1,0 +1,116 @@
+"""The daemon as a web application, and its server."""
+
+import logging
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from importlib.metadata import version
+from ipaddress import ip_address
+from pathlib import Path
+from typing import Any
+
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from hwparams.products import AMD_PRODUCTS
+from logs.database import LogError
+from logs.jobs import QueueFullError
+from tuner.daemon import metrics, views
+from tuner.daemon.guard import Guard
+from tuner.daemon.job_routes import job_routes
+from tuner.daemon.run_routes import run_routes
+from tuner.daemon.service import NotFoundError, Service, Settings, start_service
+from tuner.daemon.sharing import SharedReads
+from tuner.errors import GfxtuneError, InputError
+from tuner.workers import ClosedError
+
+_STATUSES: dict[type[Exception], int] = {
+    NotFoundError: 404,
+    InputError: 400,
+    RequestValidationError: 422,
+    GfxtuneError: 409,
+    QueueFullError: 429,
+    LogError: 503,
+    ClosedError: 503,
+    OSError: 507,
+}
+GRACE_S = 5
+
+
+def _refusal(request: Request, error: Exception) -> JSONResponse:
+    """Always `{"detail": text}`."""
+    status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
+    detail = {429: "the queue is full", 507: f"the daemon's disk: {error}"}.get(status, str(error))
+    if isinstance(error, RequestValidationError):
+        detail = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+
+
+def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) -> Guard:
+    # FastAPI's own pages of documentation load scripts from elsewhere.
+    app = FastAPI(title="gfxtune", version=version("gfxtune"), docs_url=None, redoc_url=None)
+    for kind in _STATUSES:
+        app.add_exception_handler(kind, _refusal)
+    reads = SharedReads()
+    app.include_router(job_routes(service, reads, is_stopping))
+    app.include_router(run_routes(service, reads))
+
+    @app.get("/api/devices")
+    async def list_devices() -> list[dict[str, Any]]:
+        return views.devices(service)
+
+    @app.get("/api/targets")
+    async def list_targets() -> list[dict[str, Any]]:
+        return [gpu.attributes() for gpu in AMD_PRODUCTS]
+
+    @app.get("/healthz", openapi_extra={"security": []})
+    def check_health() -> dict[str, str]:
+        """503 if the log cannot be read."""
+        service.queue.counts()
+        return {"status": "ok"}
+
+    @app.get("/metrics", response_class=Response)
+    def get_metrics() -> Response:
+        return Response(metrics.exposition(service), media_type=CONTENT_TYPE_LATEST)
+
+    schema = app.openapi()
+    schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+    schema["security"] = [{"token": []}]
+    app.openapi = lambda: schema  # type: ignore[method-assign]
+    app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+    return Guard(app, token, service.settings.max_upload_mib << 20)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        raise InputError(f"cannot listen on {host}, port {port}: {error}") from error
+
+
+def serve(settings: Settings, host: str, port: int, token: str) -> None:
+    """Until SIGTERM or SIGINT."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("gfxtune").setLevel(logging.INFO)
+    server: uvicorn.Server | None = None
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # uvicorn raises the signal again once it has stopped.
+        signal.signal(number, lambda *_: sys.exit(0))
+    with _listen(host, port) as listener, start_service(settings) as service:
+        address, port = listener.getsockname()[:2]
+        app = create_app(service, token, lambda: bool(server and server.should_exit))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_level="warning", ws="none", timeout_graceful_shutdown=GRACE_S)
+        )
+        if not ip_address(address).is_loopback:
+            print("note: other machines can connect, and nothing is encrypted", file=sys.stderr)
+        gpus = ", ".join(f"{device} ({device.gpu.name})" for device in service.devices) or "no GPU"
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
+        print(f"serving {service.log.database.name} at {url} with {gpus}", file=sys.stderr)
+        server.run([listener])

@@ -1,0 +1,54 @@
+"""What every request passes before any of its body is read."""
+
+from secrets import compare_digest
+
+from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_PUBLIC = {"/", "/dashboard.js", "/dashboard.css", "/healthz", "/openapi.json"}
+_HEADERS = [
+    (b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
+    (b"x-content-type-options", b"nosniff"),
+    (b"cache-control", b"no-store"),
+]
+_SMALL_BODY_BYTES = 1 << 16
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, token: str, max_upload_bytes: int) -> None:
+        self._app, self._token, self._max_upload_bytes = app, token.encode(), max_upload_bytes
+
+    def _admits(self, headers: Headers) -> bool:
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        return scheme.lower() == "bearer" and compare_digest(token.encode("latin-1"), self._token)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await self._app(scope, receive, send)
+            return
+        headers, received = Headers(scope=scope), 0
+        is_upload = scope["path"] == "/api/jobs" and "multipart/" in headers.get("content-type", "")
+        limit = self._max_upload_bytes if is_upload else _SMALL_BODY_BYTES
+        too_large = f"the request is larger than the daemon's limit of {limit} bytes"
+
+        async def limited() -> Message:
+            nonlocal received
+            message = await receive()
+            if (received := received + len(message.get("body", b""))) > limit:
+                raise HTTPException(413, too_large)
+            return message
+
+        async def hardened(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message.get("headers", []), *_HEADERS]
+            await send(message)
+
+        answer = self._app
+        if scope["path"] not in _PUBLIC and not self._admits(headers):
+            detail = {"detail": "the token is missing or wrong"}
+            answer = JSONResponse(detail, 401, {"www-authenticate": "Bearer"})
+        elif int(headers.get("content-length", 0)) > limit:
+            answer = JSONResponse({"detail": too_large}, 413)
+        await answer(scope, limited, hardened)

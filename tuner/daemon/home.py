@@ -1,0 +1,95 @@
+"""The daemon's folder: uploaded models by their hash, and each job's other files and lock."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from tuner.errors import InputError
+
+MODEL, ROCMINFO, SCHEDULES = "model.onnx", "rocminfo.txt", "schedules.json"
+_ABANDONED_S = 24 * 3600
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _keep(made: Path, place: Path) -> None:
+    """On the disk before it returns. If the place is taken, the same is there already."""
+    _flush(made, *made.rglob("*"))
+    try:
+        made.rename(place)
+    except OSError:
+        if not place.exists():
+            raise
+    _flush(place.parent)
+
+
+def store(content: IO[bytes], folder: Path, name: str) -> Path:
+    """`name` is the client's."""
+    try:
+        if name.startswith("/") or ".." in Path(name).parts:
+            raise ValueError("it leads out of the model's folder")
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file = (folder / name).open("xb")
+    except (ValueError, OSError) as error:
+        reason = getattr(error, "strerror", error)
+        raise InputError(f"cannot take a file named {name[:200]!r}: {reason}") from error
+    with file:
+        shutil.copyfileobj(content, file)
+    return folder / name
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.resolve()
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for name in ("models", "jobs", "scratch"):
+            (self.folder / name).mkdir(exist_ok=True)
+        for left in (self.folder / "scratch").iterdir():
+            with suppress(FileNotFoundError):
+                if left.stat().st_mtime < time.time() - _ABANDONED_S:
+                    shutil.rmtree(left)
+        with self.scratch() as made:
+            (made / uuid.uuid4().hex).touch()
+            _keep(made, self.folder / "id")
+        self.id = next((self.folder / "id").iterdir()).name
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(dir=self.folder / "scratch") as folder:
+            yield Path(folder)
+
+    def keep_model(self, folder: Path, sha256: str) -> Path:
+        _keep(folder, place := self.folder / "models" / sha256)
+        return place / MODEL
+
+    def job_folder(self, key: str) -> Path:
+        return self.folder / "jobs" / hashlib.sha256(key.encode()).hexdigest()[:32]
+
+    def keep_job_files(self, folder: Path, key: str) -> None:
+        _keep(folder, self.job_folder(key))
+
+    def claim(self, key: str) -> IO[bytes] | None:
+        """The right to run a job, until it is closed or this process dies; None if it is taken."""
+        self.job_folder(key).mkdir(exist_ok=True)
+        lock = (self.job_folder(key) / "lock").open("wb")
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            return None
+        return lock

@@ -1,0 +1,62 @@
+"""Quick work on what clients sent or the log holds. It may crash, so a worker does it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from hwparams.gpu import Gpu
+from tuner.compiler.binary import Compiled
+from tuner.errors import InputError
+from tuner.frontend.onnx_model import bind_variants, fingerprint, open_model
+from tuner.job.options import Options
+from tuner.measure.devices import Device, NoDeviceError, devices_of
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    workgroups: int
+    threads: int
+    registers: int
+    scalar_registers: int
+    lds_bytes: int
+    assembly: str | None
+    """Only for an AMD GPU."""
+
+
+def all_devices() -> list[Device]:
+    devices = []
+    for backend in ("hip", "cuda"):
+        with suppress(NoDeviceError):
+            devices += devices_of(backend)
+    return devices
+
+
+def checked_fingerprint(source: str, name: str, options: Options) -> str:
+    """Refuses what can be told to be wrong without importing the model."""
+    if options.strategy is not None:
+        from tuner.job.job import require_strategy
+
+        require_strategy(options)
+    try:
+        model = open_model(source)
+    except InputError as error:
+        raise InputError(str(error).replace(source, name)) from error
+    bind_variants(model, options.variants, note=lambda _: None)
+    return fingerprint(model)
+
+
+def describe_kernels(stored: bytes, gpu: Gpu) -> list[KernelReport]:
+    from tuner.compiler.llvm import assembly_of
+
+    return [
+        KernelReport(
+            name=kernel.resources.kernel,
+            workgroups=kernel.workgroups,
+            threads=kernel.threads,
+            registers=kernel.resources.registers,
+            scalar_registers=kernel.resources.scalar_registers,
+            lds_bytes=kernel.resources.lds_bytes,
+            assembly=assembly_of(kernel.llvm_ir, gpu.arch.name) if kernel.llvm_ir else None,
+        )
+        for kernel in Compiled.from_bytes(stored).kernels
+    ]
