@@ -207,6 +207,12 @@ def total(parts: Iterable[Index | int]) -> Index:
             quotient = atom.operand // atom.constant * (atom.constant * step)
             if all(steps.get(other) == other_step for other, other_step in quotient.terms):
                 return total((result, atom.index * -step, quotient * -1, atom.operand * step))
+        # The remainder may have been simplified past recognition, as x % 24 % 4 is to x % 4.
+        if isinstance(atom, Quotient) and len(steps) > 1 and step % atom.constant == 0:
+            unit = step // atom.constant
+            rest = atom.operand % atom.constant * unit
+            if all(steps.get(other) == other_step for other, other_step in rest.terms):
+                return total((result, atom.index * -step, rest * -1, atom.operand * unit))
     return result
 
 

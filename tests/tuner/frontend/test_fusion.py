@@ -247,3 +247,11 @@ def test_a_slice_by_computed_sizes_costs_no_kernel():
     y = net("MaxPool", net("Slice", x, half, net("Add", half, half), one), kernel_shape=[2, 2])
     (step,) = steps_of(net.model(y=y))
     assert step.startswith("max_pool")
+
+
+def test_attention_with_a_batch_and_an_old_softmax_is_fused():
+    net = models.Builder()
+    q, k, v = (net.input(name, [2, 3, 16, 16]) for name in "qkv")
+    weights = net("Softmax", net("MatMul", q, k), axis=3)
+    (step,) = steps_of(net.model(opset=11, y=net("MatMul", weights, v)))
+    assert step.startswith("attention")

@@ -14,6 +14,7 @@ from tests.conftest import ROOT, rows
 from tests.daemons import wait_until
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
 QUICK_TO_NOTICE = {"RAY_health_check_period_ms": "500", "RAY_health_check_initial_delay_ms": "0"}
 
 
@@ -34,7 +35,7 @@ def kill_tree(process):
 def cluster(gfxtune, rocm):
     """Each node has one CPU and an MI210 of its own. The machine that tunes has no GPU."""
     pytest.importorskip("ray")
-    gfxtune.environment |= LOOPBACK_ONLY | QUICK_TO_NOTICE
+    gfxtune.environment |= LOOPBACK_ONLY | TOKEN | QUICK_TO_NOTICE
     with ExitStack() as stack:
         address, nodes = f"127.0.0.1:{(port := free_port())}", []
         short_path = stack.enter_context(tempfile.TemporaryDirectory())
@@ -46,11 +47,14 @@ def cluster(gfxtune, rocm):
                 *(sys.executable, ROOT / "tests" / "ray_node.py", "start", "--block", *role),
                 *("--num-cpus=1", "--num-gpus=1", "--object-store-memory=100000000"),
             ]
-            environment = shell.environment | LOOPBACK_ONLY | QUICK_TO_NOTICE
+            environment = shell.environment | LOOPBACK_ONLY | TOKEN | QUICK_TO_NOTICE
+            environment["PYTHONUNBUFFERED"] = "1"
             with (folder / "output").open("w") as output:
                 node = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
             stack.callback(kill_tree, node)
-            wait_until(lambda f=folder: "runtime started" in (f / "output").read_text(), 90)
+            said = (folder / "output").read_text
+            wait_until(lambda s=said, n=node: n.poll() is not None or "runtime started" in s(), 90)
+            assert node.poll() is None, said()
             nodes.append(node)
         yield address, nodes
 
