@@ -1,5 +1,7 @@
 """Runs a bundle's AMD kernels on the CPU, with every access checked."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from hwparams.report import architecture_named
@@ -21,14 +23,18 @@ class CpuModel:
                 f"only AMD kernels run on the CPU, and this bundle is for {manifest.arch}"
             )
         arch, self._weights = architecture_named(manifest.arch), bundle.weights()
+        used = dict.fromkeys((launch.llvm_ir, launch.kernel) for launch in manifest.launches)
+        sources = [bundle.read(str(file)).decode(errors="replace") for file, _ in used]
+        # In launch order and in the background, so that a first call runs while the rest compile.
+        self._compiler = ThreadPoolExecutor(1)
         self._kernels = {
-            (file, name): CpuKernel(bundle.read(str(file)).decode(), name, arch)
-            for file, name in {(launch.llvm_ir, launch.kernel) for launch in manifest.launches}
+            key: self._compiler.submit(CpuKernel, source, key[1], arch)
+            for key, source in zip(used, sources, strict=True)
         }
+        self._compiler.shutdown(wait=False)
 
     def close(self) -> None:
-        self._kernels.clear()
-        self._weights.clear()
+        self._compiler.shutdown(cancel_futures=True)
 
     def __call__(self, /, **inputs: Array) -> dict[str, Array]:
         manifest = self.manifest
@@ -47,8 +53,8 @@ class CpuModel:
             arguments = [
                 output if n == output.name else Argument(n, memory[n]) for n in launch.args
             ]
-            kernel = self._kernels[launch.llvm_ir, launch.kernel]
             try:
+                kernel = self._kernels[launch.llvm_ir, launch.kernel].result()
                 kernel.launch(arguments, np.arange(launch.grid[0]), launch.block[0], usable_cores())
                 output.require_written(launch.kernel)
             except TrialError as error:

@@ -1,5 +1,6 @@
 """The daemon as a web application, and its server."""
 
+import gc
 import logging
 import signal
 import socket
@@ -113,4 +114,5 @@ def serve(settings: Settings, host: str, port: int, token: str) -> None:
         gpus = ", ".join(f"{device} ({device.gpu.name})" for device in service.devices) or "no GPU"
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}"
         print(f"serving {service.log.database.name} at {url} with {gpus}", file=sys.stderr)
+        gc.freeze()  # Or each full collection would stall all requests for 40 ms.
         server.run([listener])

@@ -1,5 +1,6 @@
 """A job, in a process of its own, through the same code as the command line."""
 
+import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,8 @@ from tuner.job.options import Options
 from tuner.job.report import using_log
 
 PRELOAD = ["tuner.daemon.runner", "tuner.job.job", "tuner.bundle.export"]
+NICENESS = 5
+"""A job takes every core, and the daemon must still answer."""
 
 
 class _Recorder(Listener):
@@ -38,6 +41,7 @@ def with_files(options: Options, folder: Path) -> Options:
 
 def run_job(job: QueuedJob, folder: Path, location: str, ray: str | None) -> None:
     """From where it stands, however often it has been cut short."""
+    os.nice(NICENESS)
     options = with_files(Options(**job.options), folder)
     with using_log(location) as log:
         context = lifecycle.Context(location, _Recorder(Queue(log), job), ray)

@@ -79,19 +79,19 @@ class _Network:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def resnet50() -> onnx.ModelProto:
+def resnet(depths: Sequence[int] = (3, 4, 6, 3)) -> onnx.ModelProto:
     """Version 1.5, which strides in the 3x3 convolution, as torchvision's does."""
     net = _Network()
     x = net.node(
         "Relu", net.conv_norm(net.input("input", ["batch", 3, 224, 224]), (3, 64), 7, stride=2)
     )
     x, channels = net.node("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4), 64
-    for width, blocks in ((64, 3), (128, 4), (256, 6), (512, 3)):
+    for width, blocks in zip((64, 128, 256, 512), depths, strict=True):
         for block in range(blocks):
             stride = 2 if block == 0 and width > 64 else 1
             y = net.node("Relu", net.conv_norm(x, (channels, width), 1))
             y = net.node("Relu", net.conv_norm(y, (width, width), 3, stride))
-            y = net.conv_norm(y, (width, 4 * width), 1, gain=0.25)
+            y = net.conv_norm(y, (width, 4 * width), 1, gain=(sum(depths)) ** -0.5)
             if block == 0:
                 x = net.conv_norm(x, (channels, 4 * width), 1, stride, gain=0.7)
             x, channels = net.node("Relu", net.node("Add", y, x)), 4 * width
@@ -168,7 +168,7 @@ def mistral_7b_decode() -> onnx.ModelProto:
 
 
 BUILTIN_MODELS: dict[str, Callable[[], onnx.ModelProto]] = {
-    "resnet50": resnet50,
+    "resnet50": resnet,
     "mobilenetv2": mobilenetv2,
     "bert-base": bert_base,
     "mistral-7b-decode": mistral_7b_decode,

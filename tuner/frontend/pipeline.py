@@ -34,10 +34,10 @@ def _without_empty_outputs(graph: onnx.GraphProto) -> dict[str, Port]:
 
 
 def _graph(model: onnx.ModelProto, shapes: Shapes) -> Graph:
-    simple, graph = rewritten(model, shapes), Graph({}, {}, [])
+    (simple, weights), graph = rewritten(model, shapes), Graph({}, {}, [])
     ports = _without_empty_outputs(simple.graph)
     if names := [value.name for value in simple.graph.output]:
-        inputs, outputs = import_model(simple, {v.name: shapes[v.name] for v in simple.graph.input})
+        inputs, outputs = import_model(simple, shapes, weights)
         graph = extract(inputs, dict(zip(names, outputs, strict=True)))
     if empty := [repr(name) for name, port in graph.outputs.items() if 0 in port.shape]:
         raise InputError(f"cannot tell ahead that {', '.join(empty)} has no elements")

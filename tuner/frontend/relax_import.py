@@ -15,7 +15,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from strategies.tasks.dtypes import DTYPES
+from strategies.tasks.dtypes import DTYPES, Array
 from tuner.errors import InputError
 from tuner.frontend.constants import fold_constant
 from tuner.frontend.contractions import (
@@ -134,15 +134,20 @@ class _Walker:
 
 
 def import_model(
-    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
+    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, Array]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The model's inputs and outputs, in its own order."""
+    """The model's outputs and, but for `weights`, its inputs, in its own order."""
+    names = [value.name for value in model.graph.input]
+    shapes = {name: weights[name].shape if name in weights else shapes[name] for name in names}
     module = _to_relax(model, shapes)
-    walker, main = _Walker(module), module["main"]
-    inputs = []
+    walker, main, inputs = _Walker(module), module["main"], []
     for (name, shape), parameter in zip(shapes.items(), main.params, strict=True):
-        inputs.append(Tensor(fresh_axes(shape), str(parameter.ty.dtype.dtype), "input", name=name))
-        walker.values[parameter] = inputs[-1]
+        axes, dtype = fresh_axes(shape), str(parameter.ty.dtype.dtype)
+        if name in weights:
+            walker.values[parameter] = Tensor(axes, dtype, "constant", data=weights[name])
+        else:
+            inputs.append(Tensor(axes, dtype, "input", name=name))
+            walker.values[parameter] = inputs[-1]
     for block in main.body.blocks:
         for binding in block.bindings:
             try:

@@ -4,7 +4,9 @@ from collections import Counter, defaultdict
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
+
+from strategies.tasks.dtypes import Array
 
 MIN_OPSET = 10
 """From which Slice takes its bounds as inputs."""
@@ -12,7 +14,7 @@ MIN_OPSET = 10
 
 def merge_sibling_matmuls(
     nodes: list[onnx.NodeProto],
-    weights: dict[str, onnx.TensorProto],
+    weights: dict[str, Array],
     uses: Counter[str],
     opset: int,
 ) -> list[onnx.NodeProto]:
@@ -24,25 +26,23 @@ def merge_sibling_matmuls(
         add = consumers.get(matmul.output[0])
         if add is not None and add.op_type == "Add" and uses[matmul.output[0]] == 1:
             for name in add.input:
-                if name in weights and weights[name].dims[:] == weights[matmul.input[1]].dims[1:]:
+                if name in weights and weights[name].shape == weights[matmul.input[1]].shape[1:]:
                     return name, add
         return None, matmul
 
     def constant(name: str, array: np.typing.ArrayLike) -> str:
-        weights[name] = numpy_helper.from_array(np.asarray(array), name)
+        weights[name] = np.asarray(array)
         return name
 
     def joined(name: str, parts: list[str]) -> str:
-        return constant(
-            name, np.concatenate([numpy_helper.to_array(weights[p]) for p in parts], -1)
-        )
+        return constant(name, np.concatenate([weights[p] for p in parts], -1))
 
     families = defaultdict(list)
     for node in nodes:
         if (
             node.op_type == "MatMul"
             and node.input[1] in weights
-            and len(weights[node.input[1]].dims) == 2
+            and len(weights[node.input[1]].shape) == 2
         ):
             bias, last = bias_of(node)
             # Anything but a change of shape is better off fused into a matmul of its own.
@@ -67,7 +67,7 @@ def merge_sibling_matmuls(
             )
         whole, start = merged[-1].output[0], 0
         for node, last in zip(family, lasts, strict=True):
-            end = start + weights[node.input[1]].dims[1]
+            end = start + weights[node.input[1]].shape[1]
             bounds = [constant(f"{stem}{bound}", [bound]) for bound in (start, end, -1)]
             merged.append(helper.make_node("Slice", [whole, *bounds], last.output))
             replaced[node.output[0]] = replaced[last.output[0]] = []

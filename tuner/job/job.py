@@ -44,7 +44,7 @@ class Job:
         self, model: Model, options: Options, gpu: Gpu, postings: list[Posting], compilers: Workers
     ) -> None:
         """With no `postings`, it estimates."""
-        self.model, self.options, self.gpu = model, options, gpu
+        self.model, self.options, self.gpu = model.without_weights(), options, gpu
         self.postings, self.compilers = postings, compilers
         self.hints: list[Trial] = []
         """Schedules to try before any other."""

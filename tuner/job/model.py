@@ -32,6 +32,13 @@ class Model:
         """The distinct tasks, and how often each runs in one call of every graph."""
         return Counter(step.task for graph in self.graphs for step in graph.steps)
 
+    def without_weights(self) -> "Model":
+        """Enough to tune, which checks kernels on random data."""
+        steps = ([replace(step, constants={}) for step in graph.steps] for graph in self.graphs)
+        return replace(
+            self, graphs=[replace(g, steps=s) for g, s in zip(self.graphs, steps, strict=True)]
+        )
+
 
 def _imported(model: onnx.ModelProto, options: Options, note: Callable[[str], None]) -> list[Graph]:
     return [build_graph(model, shapes) for shapes in bind_variants(model, options.variants, note)]

@@ -30,8 +30,7 @@ def _teach(search: Search, candidates: Candidates, trials: Sequence[Trial]) -> N
     found = {_number(candidates, trial): trial.latency_us or math.inf for trial in trials}
     numbers = [number for number in found if number is not None]
     if any(found[number] < math.inf for number in numbers):
-        features = {name: values[numbers] for name, values in candidates.features().items()}
-        tried = Space(features, candidates.estimates_us[numbers])
+        tried = Space(candidates.features(np.array(numbers)), candidates.estimates_us[numbers])
         search.teach(tried, np.array([found[number] for number in numbers]))
 
 

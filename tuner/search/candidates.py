@@ -120,11 +120,19 @@ class Candidates:
     def estimates_us(self) -> Array:
         return np.concatenate([family.estimates_us for family in self._families])
 
-    def features(self) -> dict[str, Array]:
-        """By name; zero where a strategy does not have one."""
+    def features(self, numbers: Array | None = None) -> dict[str, Array]:
+        """By name, of those candidates or of all; zero where a strategy does not have one."""
         columns: dict[str, Array] = {}
+        numbers = np.arange(len(self)) if numbers is None else numbers
         for family, start in zip(self._families, self._starts, strict=False):
-            for name, values in _features(self.task, self.gpu, family).items():
-                column = columns.setdefault(name, np.zeros(len(self), np.float32))
-                column[start : start + len(family.estimates_us)] = values
+            places = np.flatnonzero(
+                (numbers >= start) & (numbers < start + len(family.estimates_us))
+            )
+            if not (rows := numbers[places] - start).size:
+                continue
+            chosen = _Family(family.strategy, keep(family.knobs, rows), family.estimates_us[rows])
+            for name, values in _features(self.task, self.gpu, chosen).items():
+                if name not in columns:
+                    columns[name] = np.zeros(len(numbers), np.float32)
+                columns[name][places] = values
         return columns

@@ -31,9 +31,11 @@ class Space:
     preferred: Array | None = None
     """Candidates to keep to, unless they all fail."""
 
-    def matrix(self, names: Sequence[str]) -> Array:
-        missing = np.zeros(len(self.estimates_us), np.float32)
-        return np.stack([self.features.get(name, missing) for name in names], axis=1, dtype="f")
+    def matrix(self, names: Sequence[str], numbers: Array) -> Array:
+        """A row for each of those candidates."""
+        missing = np.zeros(len(numbers), np.float32)
+        columns = [self.features[n][numbers] if n in self.features else missing for n in names]
+        return np.stack(columns, axis=1, dtype="f")
 
 
 def examples_of(
@@ -49,7 +51,7 @@ def examples_of(
 
 class Progress:
     def __init__(self, space: Space, names: Sequence[str]) -> None:
-        self.space, self.features = space, space.matrix(names)
+        self.space, self._names = space, names
         self.asked = np.zeros(len(space.estimates_us), bool)
         self.results: dict[int, float] = {}
         self.hints: list[int] = []
@@ -105,7 +107,10 @@ class Progress:
     def examples(self) -> Examples:
         numbers, latencies_us = np.array(list(self.results)), np.array(list(self.results.values()))
         return examples_of(
-            self.features[numbers], self.space.estimates_us[numbers], latencies_us, numbers
+            self.space.matrix(self._names, numbers),
+            self.space.estimates_us[numbers],
+            latencies_us,
+            numbers,
         )
 
     def _predicted(self, numbers: Array, model: CostModel | None) -> Array:
@@ -113,7 +118,7 @@ class Progress:
         if model is not self._model:
             self._model, self._guided[:] = model, False
         if model is not None and (stale := numbers[~self._guided[numbers]]).size:
-            folds = model.predict(self.features[stale])
+            folds = model.predict(self.space.matrix(self._names, stale))
             unseen = folds[stale % FOLDS, np.arange(stale.size)]
             self._guide[stale] = self._prior[stale] + np.where(
                 self.asked[stale], unseen, folds.mean(axis=0)

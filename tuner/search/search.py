@@ -7,7 +7,7 @@ import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from strategies.tasks.dtypes import Array
-from tuner.search.cost_model import CostModel
+from tuner.search.cost_model import CostModel, Examples
 from tuner.search.progress import MIN_RESULTS, Progress, Space, examples_of
 
 MIN_RESULTS_TO_LEARN = 16
@@ -30,7 +30,7 @@ class Search:
         self._tasks = [Progress(space, self._names) for space in spaces]
         self._random = np.random.default_rng(seed)
         self._model: CostModel | None = None
-        self._lessons: list[tuple[Space, Array]] = []
+        self._lessons: list[Examples] = []
         self._totals_us: list[float] = []
         """The whole model's latency after each trial."""
         self._learned = -1
@@ -42,7 +42,9 @@ class Search:
 
     def teach(self, tried: Space, latencies_us: Array) -> None:
         """Results of some other task, for the cost model alone; infinity for a failure."""
-        self._lessons.append((tried, latencies_us))
+        numbers = np.arange(len(latencies_us))
+        features = tried.matrix(self._names, numbers)
+        self._lessons.append(examples_of(features, tried.estimates_us, latencies_us, numbers))
 
     def tell(self, task: int, number: int, latency_us: float | None) -> None:
         """None is a failure. The candidate need not have been asked for."""
@@ -89,10 +91,7 @@ class Search:
         due = max(RELEARN_GROWTH * self._learned, self._learned + MIN_RESULTS_TO_LEARN + 1)
         if told < due and not (self._lessons and self._model is None):
             return
-        examples = [task.examples() for task in self._tasks if task.worked] + [
-            examples_of(tried.matrix(self._names), tried.estimates_us, us, np.arange(len(us)))
-            for tried, us in self._lessons
-        ]
+        examples = [task.examples() for task in self._tasks if task.worked] + self._lessons
         if examples:
             self._model, self._learned = (
                 CostModel(examples, int(self._random.integers(2**30))),

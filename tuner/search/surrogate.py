@@ -1,18 +1,19 @@
 """A Gaussian process over one task's knobs: what the cost model missed, and how unsure it is."""
 
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 from scipy.special import ndtr, ndtri
-from scipy.stats import rankdata
 
 from strategies.tasks.dtypes import Array
 
 USUAL_RELEVANCE = 0.6
 """By this exponent the correlation falls over a knob's whole range, until results say otherwise."""
 NOISE = 0.01
+_SIDES: tuple[Literal["left", "right"], ...] = "left", "right"
 
 
 def coordinates_of(knobs: Iterable[Array]) -> Array:
@@ -31,7 +32,10 @@ def coordinates_of(knobs: Iterable[Array]) -> Array:
 def as_scores(observed: Array, predicted: Array) -> tuple[Array, Array]:
     """Log latencies by their rank, as normal scores, so that slow outliers do not drown the
     small differences among the fast; and predictions on the same scale."""
-    scores, order = ndtri((rankdata(observed) - 0.5) / len(observed)), np.argsort(observed)
+    order = np.argsort(observed)
+    # scipy.stats has this too, but is slow to import.
+    middle_ranks = sum(np.searchsorted(observed[order], observed, side) for side in _SIDES) / 2
+    scores = ndtri(middle_ranks / len(observed))
     slope = np.ptp(scores) / max(np.ptp(observed), 0.05)
     beyond = predicted - np.clip(predicted, observed.min(), observed.max())
     return scores, np.interp(predicted, observed[order], scores[order]) + slope * beyond
