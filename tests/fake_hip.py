@@ -38,7 +38,7 @@ PROTOTYPES = {
     "hipEventRecord": "pp", "hipEventElapsedTime": "ppp", "hipStreamBeginCapture": "pi",
     "hipStreamEndCapture": "pp", "hipGraphInstantiateWithFlags": "ppz", "hipGraphLaunch": "pp",
     "hipGraphDestroy": "p", "hipGraphExecDestroy": "p", "hipDeviceGetPCIBusId": "pii",
-    "hipDeviceTotalMem": "pi",
+    "hipDeviceTotalMem": "pi", "hipMemcpyHtoD": "ppz", "hipMemcpyDtoH": "ppz",
 }  # fmt: skip
 C_TYPES = {"p": "void*", "z": "unsigned long", "u": "unsigned", "i": "int", "b": "unsigned char"}
 MI210 = {"name": "AMD Instinct MI210", "arch": "gfx90a:sramecc+:xnack-", "processors": 104}
@@ -241,6 +241,12 @@ class Runtime:
 
     def hipMemcpyDtoHAsync(self, target, source, *rest):
         self.copy(self.rest_of(target, "coherent", "pinned"), self.rest_of(source, "device"), *rest)
+
+    def hipMemcpyHtoD(self, target, source, size):
+        self.rest_of(target, "device")[:size] = at(source, size)
+
+    def hipMemcpyDtoH(self, target, source, size):
+        at(target, size)[:] = self.rest_of(source, "device")[:size]
 
     def hipMemcpyDtoDAsync(self, target, source, *rest):
         self.copy(self.rest_of(target, "device"), self.rest_of(source, "device"), *rest)

@@ -4,7 +4,7 @@ import hashlib
 import io
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -79,14 +79,18 @@ class Manifest:
     def check_inputs(self, arrays: Mapping[str, Any]) -> None:
         self.check_names(arrays)
         for name, array in arrays.items():
-            entry = self.buffers[name]
             if not isinstance(array, np.ndarray | np.generic):
-                raise InputError(
-                    f"input {name!r} must be a NumPy array, not a {type(array).__name__}"
-                )
-            if array.dtype != DTYPES[entry.dtype] or list(array.shape) != entry.shape:
-                wanted, got = f"{entry.dtype} {tuple(entry.shape)}", f"{array.dtype} {array.shape}"
-                raise InputError(f"input {name!r} must be {wanted}, but is {got}")
+                kinds = "a NumPy array or a tensor on the GPU"
+                raise InputError(f"input {name!r} must be {kinds}, not a {type(array).__name__}")
+            self.check_input(name, array.dtype, array.shape)
+
+    def check_input(self, name: str, dtype: Any, shape: Sequence[int]) -> None:
+        """`dtype` is NumPy's, or a name."""
+        entry = self.buffers[name]
+        is_same = dtype == (entry.dtype if isinstance(dtype, str) else DTYPES[entry.dtype])
+        if not is_same or list(shape) != entry.shape:
+            wanted, got = f"{entry.dtype} {tuple(entry.shape)}", f"{dtype} {tuple(shape)}"
+            raise InputError(f"input {name!r} must be {wanted}, but is {got}")
 
 
 def _require(condition: object, what: str) -> None:

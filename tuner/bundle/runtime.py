@@ -3,11 +3,13 @@
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from functools import cache
 from statistics import median
+from typing import Any, cast
 
-from strategies.tasks.dtypes import Array
 from tuner.bundle.arena import plan_arena
+from tuner.bundle.gpu_tensors import TensorCall, is_on_gpu
 from tuner.bundle.manifest import Bundle, Launch
 from tuner.errors import GfxtuneError, InputError
 from tuner.measure.checking import model_mismatch
@@ -31,7 +33,8 @@ def device_for(arch: str, spec: str | None) -> Device:
 
 
 class GpuModel:
-    """Call it with the model's inputs by name; it returns the outputs by name."""
+    """Call it with the model's inputs by name; it returns the outputs by name. NumPy arrays
+    give NumPy arrays, and tensors on the GPU give PyTorch tensors there."""
 
     def __init__(self, bundle: Bundle, device: str | None) -> None:
         self.manifest = manifest = bundle.manifest
@@ -42,7 +45,9 @@ class GpuModel:
         self._lock, self._ticket = threading.Lock(), 0
         arena = plan_arena(manifest)
         base = stream.allocate(arena.size)
-        addresses = {name: base + offset for name, offset in arena.offsets.items()}
+        self._addresses = addresses = {
+            name: base + offset for name, offset in arena.offsets.items()
+        }
         with stream.scope():
             staging = stream.pinned(_STAGING_BYTES)
             for name, array in bundle.weights().items():
@@ -59,19 +64,13 @@ class GpuModel:
         self._sent, self._done = (pinned[at : at + 4].data.cast("i") for at in (ticket_at, done_at))
         self._done[0] = 0
         mapped = stream.driver.make("map", pinned.ctypes.data, 0)
-        load = cache(lambda file, *kernel: stream.load(bundle.read(file), *kernel))
-
-        def launcher(launch: Launch, addresses: dict[str, int]) -> Work:
-            function = load(launch.code_object, launch.kernel, launch.dynamic_lds_bytes)
-            shape = launch.grid[0], launch.block[0], launch.dynamic_lds_bytes
-            return stream.launcher(function, *shape, [addresses[name] for name in launch.args])
-
-        self.launches = [launcher(launch, addresses) for launch in manifest.launches]
+        self._load = cache(lambda file, *kernel: stream.load(bundle.read(file), *kernel))
+        self.launches = [self.launcher(launch, {}) for launch in manifest.launches]
         self.upload = stream.upload(base, pinned[: arena.inputs.stop])
         self.download = stream.download(
             pinned[arena.outputs.start : done_at], base + arena.outputs.start
         )
-        self._signal = launcher(
+        self._signal = self.launcher(
             manifest.signal, {"ticket": base + ticket_at, "out": mapped + done_at}
         )
         plain = in_order(self.launches)
@@ -81,6 +80,14 @@ class GpuModel:
         )
         self.kernels = graph if self.uses_graph else plain
         self._check_itself(bundle)
+        self._tensor_call: TensorCall | None = None
+
+    def launcher(self, launch: Launch, moved: Mapping[str, int]) -> Work:
+        """`moved` has the addresses of buffers that are not in the arena."""
+        function = self._load(launch.code_object, launch.kernel, launch.dynamic_lds_bytes)
+        addresses = [moved[n] if n in moved else self._addresses[n] for n in launch.args]
+        shape = launch.grid[0], launch.block[0], launch.dynamic_lds_bytes
+        return self.stream.launcher(function, *shape, addresses)
 
     def _time_s(self, kernels: Work) -> float:
         self.kernels, times = kernels, []
@@ -116,12 +123,16 @@ class GpuModel:
             if time.monotonic() > deadline:
                 raise DriverError(f"the GPU has not finished after {DEADLINE_S} s")
 
-    def __call__(self, /, **inputs: Array) -> dict[str, Array]:
-        self.manifest.check_inputs(inputs)
+    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
         with self._lock:
             if not self.close.alive:
                 raise GfxtuneError("the model has been closed")
             self.stream.driver.select(self.stream.index)
+            if any(map(is_on_gpu, inputs.values())):
+                # By a weak reference, so that dropping the model frees its memory at once.
+                self._tensor_call = self._tensor_call or TensorCall(cast(Any, weakref.proxy(self)))
+                return self._tensor_call(inputs)
+            self.manifest.check_inputs(inputs)
             for name, array in inputs.items():
                 self._arrays[name][...] = array
             self._run()

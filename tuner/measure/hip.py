@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 from ctypes import c_int, c_void_p
 from pathlib import Path
 
@@ -25,9 +26,17 @@ _ARCH_NAME_OFFSETS = {"hipGetDevicePropertiesR0600": 1160, "hipGetDeviceProperti
 _MAPPED, _COHERENT = 0x2, 0x40000000
 
 
+def loaded_libraries() -> list[str]:
+    """The copies of HIP in this process. Two would share neither memory nor streams."""
+    return sorted(
+        set(re.findall(r"/.*/libamdhip64[\w.-]*$", Path("/proc/self/maps").read_text(), re.M))
+    )
+
+
 def _open_library() -> ctypes.CDLL:
     root = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
-    installed = [str(path) for name in _SONAMES if (path := root / "lib" / name).exists()]
+    installed = loaded_libraries()  # such as PyTorch's
+    installed += [str(path) for name in _SONAMES if (path := root / "lib" / name).exists()]
     reason = f"libamdhip64 is neither in {root / 'lib'} nor on the library path"
     for name in installed[:1] or _SONAMES:
         try:
