@@ -25,7 +25,7 @@ import tuner
 from benchmarks.layers import Layer, layer_model
 from tuner.bundle.manifest import Bundle
 from tuner.bundle.runtime import GpuModel
-from tuner.measure.driver import Stream, Work
+from tuner.measure.stream import Stream, Work
 
 LAYERS: dict[str, Layer] = {
     "3x3, 14x14, 256 to 256": (1, 14, 256, 256, 3, 1, 1),

@@ -36,7 +36,7 @@ def register_limit(arch: Architecture, threads: Count) -> Count:
     return np.minimum(arch.max_registers, share - share % arch.register_granule)
 
 
-def _workgroups_by_size(arch: Architecture, threads: Count, lds_bytes: Count) -> Count:
+def workgroups_by_size(arch: Architecture, threads: Count, lds_bytes: Count) -> Count:
     waves, cus = ceil_div(threads, arch.wave_size), arch.cus_per_processor
     by_slots = arch.max_waves_per_simd * arch.simds_per_processor // waves
     by_lds = arch.lds_bytes * cus // np.maximum(lds_bytes, 1)
@@ -51,14 +51,4 @@ def resident_workgroups(
     """Workgroups that run together on one processor (a compute unit, or RDNA's pair)."""
     waves = waves_by_registers(arch, registers, scalars) * arch.simds_per_processor
     by_registers = waves // ceil_div(threads, arch.wave_size)
-    return np.minimum(by_registers, _workgroups_by_size(arch, threads, lds_bytes))
-
-
-def occupancy(
-    arch: Architecture, threads: int, registers: int, lds_bytes: int, scalars: int
-) -> int:
-    """Waves on the fullest SIMD, which is the figure that LLVM reports."""
-    waves = _workgroups_by_size(arch, threads, lds_bytes) * ceil_div(threads, arch.wave_size)
-    return int(
-        min(ceil_div(waves, arch.simds_per_processor), waves_by_registers(arch, registers, scalars))
-    )
+    return np.minimum(by_registers, workgroups_by_size(arch, threads, lds_bytes))

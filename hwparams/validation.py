@@ -7,8 +7,9 @@ from hwparams.matrix import MatrixInstruction
 from hwparams.occupancy import Count, register_limit, round_up
 
 MAX_WORK_ITEMS = 2**32 - 1
-MAX_ELEMENTS = 2**30
-"""Kernels index in 32 bits, and a tile that overhangs its buffer must not overflow them."""
+MAX_ELEMENTS, MAX_BUFFER_BYTES = 10**9, 4 * 10**9
+"""Kernels have signed 32-bit indices and unsigned 32-bit byte offsets, and a tile that overhangs
+its buffer must not overflow them."""
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,10 @@ def _whole_waves(threads: Count, wave_size: int) -> Check:
     return Check("wave", "threads", threads, f"a multiple of {wave_size}", threads % wave_size != 0)
 
 
-def size_check(elements: int) -> Check:
-    return _at_most("size", "elements in a buffer", elements, MAX_ELEMENTS)
+def size_check(elements: int, element_bytes: int) -> Check:
+    return _at_most(
+        "size", "elements", elements, min(MAX_ELEMENTS, MAX_BUFFER_BYTES // element_bytes)
+    )
 
 
 def schedule_checks(

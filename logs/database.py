@@ -121,6 +121,8 @@ class Database:
             elif write:
                 # One writer at a time, as in SQLite: writers read what they then build on.
                 connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_WRITER_LOCK})")
+            else:
+                connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             yield connection
 
     def close(self) -> None:

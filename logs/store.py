@@ -13,7 +13,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, func, select
 
 from logs.database import Database, NotALogError
-from logs.records import Budget, Lesson, Run, Setup, TaskEntry, Trial, candidate_hash
+from logs.records import Budget, Run, Setup, TaskEntry, Trial, candidate_hash
 from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
 from logs.tallies import count_trial
 
@@ -35,7 +35,7 @@ def fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
     }
 
 
-def _trial(row: Row[Any]) -> Trial:
+def trial_of(row: Row[Any]) -> Trial:
     return Trial(**fields_of(Trial, row) | {"knobs": json.loads(row.knobs)})
 
 
@@ -65,7 +65,7 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _trials_where(*conditions: ColumnElement[bool]) -> Select[Any]:
+def trials_where(*conditions: ColumnElement[bool]) -> Select[Any]:
     return select(trials, tasks.c.key.label("task")).join(tasks).where(*conditions)
 
 
@@ -166,68 +166,32 @@ class Log:
 
     def trials(self, run: Run, latest: int | None = None) -> list[Trial]:
         """In order; with `latest`, only so many, and those that have led their task."""
-        query = _trials_where(comparable(run), trials.c.candidate.is_not(None))
+        query = trials_where(comparable(run), trials.c.candidate.is_not(None))
         if latest is not None:
             ids = select(trials.c.id).where(comparable(run))
             recent = ids.order_by(trials.c.id.desc()).limit(latest).subquery()
             chosen = select(recent).union(ids.where(trials.c.kept))
-            query = _trials_where(trials.c.id.in_(chosen), trials.c.candidate.is_not(None))
-        return [_trial(row) for row in self.rows(query.order_by(trials.c.id))]
+            query = trials_where(trials.c.id.in_(chosen), trials.c.candidate.is_not(None))
+        return [trial_of(row) for row in self.rows(query.order_by(trials.c.id))]
 
     def result_of(self, run: Run, wanted: Trial) -> Trial | None:
         """What came of that task, strategy and knobs in the run's set-up, if they were tried."""
-        same = _trials_where(
+        same = trials_where(
             trials.c.setup_id == setup_id(run),
             trials.c.task_id == _task_id(wanted.task),
             trials.c.candidate == candidate_hash(wanted.strategy, _knobs_json(wanted)),
         )
-        return next(map(_trial, self.rows(same.limit(1))), None)
+        return next(map(trial_of, self.rows(same.limit(1))), None)
 
     def leaders(self, run: Run) -> list[Any]:
         """The rows of the checked trials that could win, in order."""
-        return self.rows(_trials_where(comparable(run), trials.c.kept).order_by(trials.c.id))
+        return self.rows(trials_where(comparable(run), trials.c.kept).order_by(trials.c.id))
 
     def winners(self, run: Run, up_to_id: int | None = None) -> dict[str, Trial]:
         """The fastest checked trial of each task that has one."""
         rows = [row for row in self.leaders(run) if up_to_id is None or row.id <= up_to_id]
         rows.sort(key=lambda row: (row.latency_us, row.id), reverse=True)
-        return {task: _trial(row) for task, row in {row.task: row for row in rows}.items()}
-
-    def related_winners(self, run: Run) -> list[Trial]:
-        """What did well on the run's tasks in other set-ups with its architecture, measured
-        ones and fast ones first. They are hints for a search, and count for nothing."""
-        others = select(setups.c.id).where(
-            setups.c.arch == run.setup.arch, setups.c.key != run.setup.key
-        )
-        kept = _trials_where(
-            trials.c.setup_id.in_(others), trials.c.task_id.in_(task_ids(run)), trials.c.kept
-        )
-        best_first = kept.join(setups).order_by(~setups.c.measured, trials.c.latency_us)
-        return [_trial(row) for row in self.rows(best_first)]
-
-    def lessons(self, run: Run, limit: int, trials_each: int) -> list[Lesson]:
-        """Of the latest other tasks and set-ups that were measured on the run's architecture."""
-        own = (runs.c.setup_id == setup_id(run)) & tallies.c.task_id.in_(task_ids(run))
-        pairs = (
-            select(runs.c.setup_id, tallies.c.task_id)
-            .select_from(tallies.join(runs).join(setups))
-            .where(setups.c.arch == run.setup.arch, setups.c.measured, ~own)
-            .group_by(runs.c.setup_id, tallies.c.task_id)
-            .order_by(func.max(runs.c.id).desc(), func.sum(tallies.c.trials).desc())
-        )
-        lessons = []
-        for setup, task in self.rows(pairs.limit(limit)):
-            ids = select(trials.c.id).where(
-                trials.c.setup_id == setup,
-                trials.c.task_id == task,
-                trials.c.candidate.is_not(None),
-            )
-            latest = ids.order_by(trials.c.id.desc()).limit(trials_each)
-            found = self.rows(_trials_where(trials.c.id.in_(latest)).order_by(trials.c.id))
-            ((definition,),) = self.rows(select(tasks.c.definition).where(tasks.c.id == task))
-            ((gpu,),) = self.rows(select(setups.c.gpu).where(setups.c.id == setup))
-            lessons.append(Lesson(definition, gpu, [_trial(row) for row in found]))
-        return lessons
+        return {task: trial_of(row) for task, row in {row.task: row for row in rows}.items()}
 
     def outcomes(self, run: Run) -> dict[str, Counter[str | None]]:
         """For each task, its trials by cause of failure; None counts those that worked."""

@@ -5,9 +5,23 @@ import subprocess
 import pytest
 
 from hwparams.architectures import ARCHITECTURES
-from hwparams.occupancy import occupancy, register_limit, resident_workgroups
+from hwparams.occupancy import (
+    ceil_div,
+    register_limit,
+    resident_workgroups,
+    waves_by_registers,
+    workgroups_by_size,
+)
 
 AMD = [arch for arch in ARCHITECTURES.values() if arch.vendor == "amd"]
+
+
+def occupancy(arch, threads, registers, lds_bytes, scalars):
+    """Waves on the fullest SIMD, which is the figure that LLVM reports."""
+    waves = workgroups_by_size(arch, threads, lds_bytes) * ceil_div(threads, arch.wave_size)
+    return min(
+        ceil_div(waves, arch.simds_per_processor), waves_by_registers(arch, registers, scalars)
+    )
 
 
 def kernel(number, threads, vectors, scalars, lds_bytes, accumulators):

@@ -9,6 +9,7 @@ import pytest
 from logs.curve import curve
 from logs.database import LogError, NotALogError
 from logs.records import CurvePoint, Trial
+from logs.related import lessons, related_winners
 from logs.store import open_log
 from tests.log_records import RUN, SETUP, TASKS, kept
 from tests.log_writer import write_trials
@@ -45,7 +46,7 @@ def test_trials_count_only_in_their_own_set_up(path, change):
         assert len(log.winners(log.start_run(RUN))) == 2
         other = log.start_run(replace(RUN, setup=replace(SETUP, **change)))
         assert (log.winners(other), log.trials(other)) == ({}, [])
-        assert log.related_winners(other)[0] == kept("a", 4)
+        assert related_winners(log, other)[0] == kept("a", 4)
 
 
 def test_two_writers_and_a_reader_lose_no_rows(path):
@@ -109,10 +110,10 @@ def test_a_write_that_fails_says_why_and_loses_nothing(path, limit, reason):
 
 def test_other_tasks_on_the_same_architecture_are_lessons(path):
     with open_log(path) as log:
-        (lesson,) = log.lessons(log.start_run(replace(RUN, tasks=TASKS[:1])), 9, trials_each=2)
+        (lesson,) = lessons(log, log.start_run(replace(RUN, tasks=TASKS[:1])), 9, trials_each=2)
         assert (lesson.gpu, lesson.trials) == (SETUP.gpu, [kept("b", 7), kept("b", 9)])
         assert (
-            log.lessons(log.start_run(replace(RUN, setup=replace(SETUP, arch="gfx90a"))), 9, 9)
+            lessons(log, log.start_run(replace(RUN, setup=replace(SETUP, arch="gfx90a"))), 9, 9)
             == []
         )
 

@@ -4,8 +4,7 @@ from dataclasses import dataclass
 
 from hwparams.occupancy import round_up
 from tuner.bundle.manifest import Manifest
-
-ALIGNMENT = 256
+from tuner.measure.stream import ALIGNMENT
 
 
 @dataclass(frozen=True)

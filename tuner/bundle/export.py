@@ -82,8 +82,11 @@ class _Writer:
         )
 
     def winner(self, task: Task, trial: Trial, log: Log) -> _Winner:
-        compiled = Compiled.from_bytes(log.binary(trial.binary_sha256 or ""))
-        if compiled.sha256 != trial.binary_sha256:
+        try:
+            compiled = Compiled.from_bytes(log.binary(trial.binary_sha256 or ""))
+        except (zlib.error, ValueError, LookupError, TypeError):
+            compiled = None
+        if not compiled or compiled.sha256 != trial.binary_sha256:
             raise InputError(f"the log is damaged: the code of {task.name} is not what was checked")
         strategy, name = STRATEGIES[trial.strategy], re.sub(r"\W", "_", task.name)
         stems = [f"{name}.{number}" for number in range(len(compiled.kernels))]

@@ -1,7 +1,6 @@
 """Puts a bundle in place whole, or not at all, and never costs the user a file."""
 
 import ctypes
-import fcntl
 import json
 import os
 import shutil
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from tuner.bundle.manifest import MANIFEST
 from tuner.errors import InputError
+from tuner.locking import locked
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
@@ -59,16 +59,6 @@ def _swap(staged: Path, folder: Path, aside: Path) -> None:
 
 
 @contextmanager
-def _turn_in(parent: Path) -> Iterator[None]:
-    descriptor = os.open(parent, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
 def replacing(folder: Path) -> Iterator[Path]:
     """An empty folder to write in, which then becomes `folder`."""
     folder = folder.resolve()
@@ -82,7 +72,7 @@ def replacing(folder: Path) -> Iterator[Path]:
             aside.rename(folder)
         shutil.rmtree(beside, ignore_errors=True)
 
-    with _turn_in(folder.parent):
+    with locked(folder.parent):
         tidy_up()  # after an export that was killed
         try:
             staged.mkdir(parents=True)

@@ -14,7 +14,8 @@ from tuner.bundle.manifest import Bundle, Launch
 from tuner.errors import GfxtuneError, InputError
 from tuner.measure.checking import model_mismatch
 from tuner.measure.devices import Device, find_devices
-from tuner.measure.driver import DriverError, Work, in_order
+from tuner.measure.driver import DriverError
+from tuner.measure.stream import Work, in_order
 
 DEADLINE_S = 60
 PLAIN_MARGIN = 1.05

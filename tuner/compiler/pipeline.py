@@ -12,6 +12,7 @@ from hwparams.validation import (
 )
 from strategies.interface import Knobs, Program
 from strategies.registry import STRATEGIES
+from strategies.tasks.dtypes import itemsize
 from strategies.tasks.task import Task
 from tuner.compiler import amdgpu, nvptx
 from tuner.compiler.binary import Compiled
@@ -45,7 +46,8 @@ def compile_candidate(task: Task, gpu: Gpu, strategy_name: str, knobs: Knobs) ->
         launch = need.workgroups, need.threads, need.lds_bytes, need.vector_bytes
         _enforce(schedule_checks(gpu.arch, *launch))
     program, packed = strategy.build(task, gpu, knobs), strategy.weights(task, gpu, knobs)
-    _enforce(size_check(b.size) for b in (*program.workspaces, *(w.buffer for w in packed)))
+    own = (*program.workspaces, *(weight.buffer for weight in packed))
+    _enforce(size_check(buffer.size, itemsize(buffer.dtype)) for buffer in own)
     return compile_program(program, gpu)
 
 

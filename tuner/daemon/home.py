@@ -1,6 +1,5 @@
-"""The daemon's folder: uploaded models by their hash, and each job's other files and lock."""
+"""The daemon's folder: uploaded models by their hash, and each job's other files."""
 
-import fcntl
 import hashlib
 import os
 import shutil
@@ -8,11 +7,12 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from tuner.errors import InputError
+from tuner.locking import locked
 
 MODEL, ROCMINFO, SCHEDULES = "model.onnx", "rocminfo.txt", "schedules.json"
 _ABANDONED_S = 24 * 3600
@@ -30,11 +30,9 @@ def _flush(*paths: Path) -> None:
 def _keep(made: Path, place: Path) -> None:
     """On the disk before it returns. If the place is taken, the same is there already."""
     _flush(made, *made.rglob("*"))
-    try:
-        made.rename(place)
-    except OSError:
+    with locked(place.parent):
         if not place.exists():
-            raise
+            made.rename(place)
     _flush(place.parent)
 
 
@@ -83,13 +81,10 @@ class Home:
     def keep_job_files(self, folder: Path, key: str) -> None:
         _keep(folder, self.job_folder(key))
 
-    def claim(self, key: str) -> IO[bytes] | None:
+    def claim(self, key: str) -> ExitStack | None:
         """The right to run a job, until it is closed or this process dies; None if it is taken."""
         self.job_folder(key).mkdir(exist_ok=True)
-        lock = (self.job_folder(key) / "lock").open("wb")
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            return None
-        return lock
+        with suppress(BlockingIOError):
+            (claim := ExitStack()).enter_context(locked(self.job_folder(key), wait=False))
+            return claim
+        return None

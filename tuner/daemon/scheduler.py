@@ -3,9 +3,8 @@
 import logging
 import threading
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
-from typing import IO
 
 from logs.database import LogError
 from logs.jobs import UNFINISHED, Queue, QueuedJob, State
@@ -109,7 +108,7 @@ class Scheduler:
             return State.FAILED, str(error).replace(job.model, job.name).replace("\0", "")
         return State.DONE, None
 
-    def _see_through(self, number: int, worker: Worker, claim: IO[bytes]) -> None:
+    def _see_through(self, number: int, worker: Worker, claim: ExitStack) -> None:
         try:
             # If the log cannot take the outcome, the job is simply taken up again.
             with claim, closing(worker), suppress(LogError):

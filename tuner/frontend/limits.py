@@ -4,7 +4,7 @@ import math
 
 import onnx
 
-from hwparams.validation import MAX_ELEMENTS
+from hwparams.validation import size_check
 from tuner.errors import InputError
 
 MAX_NODES = 50_000
@@ -13,10 +13,10 @@ MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit; larger models keep their weights in other files."""
 
 
-def require_size(name: str, elements: int) -> None:
-    if elements > MAX_ELEMENTS:
+def require_size(name: str, elements: int, element_bytes: int = 1) -> None:
+    if (check := size_check(elements, element_bytes)).broken:
         name = name.partition("\0")[0]
-        raise InputError(f"the tensor {name!r} has {elements} elements (limit: {MAX_ELEMENTS})")
+        raise InputError(f"the tensor {name!r} has too many {check.message}")
 
 
 def require_within_limits(graph: onnx.GraphProto) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from hwparams.gpu import Gpu
 from logs.records import Run, Trial
+from logs.related import lessons, related_winners
 from logs.store import Log
 from strategies.tasks.serial import from_json
 from tuner.search.candidates import Candidate, Candidates
@@ -49,7 +50,7 @@ def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: lis
         if (number := _number(spaces[task := positions[trial.task]], trial)) is not None:
             search.tell(task, number, trial.latency_us)
     hinted = Counter[str]()
-    for trial in [hint for hint in hints if hint.task in positions] + log.related_winners(run):
+    for trial in [hint for hint in hints if hint.task in positions] + related_winners(log, run):
         task = positions[trial.task]
         if (
             hinted[trial.task] < HINTS_A_TASK
@@ -58,7 +59,7 @@ def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: lis
             search.hint(task, number)
             hinted[trial.task] += 1
     if run.setup.measured:
-        for lesson in log.lessons(run, MAX_LESSONS, TRIALS_A_LESSON):
+        for lesson in lessons(log, run, MAX_LESSONS, TRIALS_A_LESSON):
             # Another release may have described its tasks in other terms, which teach nothing.
             with suppress(LookupError, TypeError, ValueError):
                 candidates = Candidates(from_json(lesson.definition), Gpu.from_json(lesson.gpu))

@@ -11,8 +11,9 @@ from hwparams.products import UnknownGpuError
 from hwparams.report import default_index, profile
 from tuner.errors import InputError
 from tuner.measure.cuda import Cuda
-from tuner.measure.driver import Driver, DriverError, Stream
+from tuner.measure.driver import Driver, DriverError
 from tuner.measure.hip import Hip
+from tuner.measure.stream import Stream
 
 
 @dataclass(frozen=True)

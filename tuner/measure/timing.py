@@ -6,6 +6,7 @@ from statistics import median
 
 import numpy as np
 
+from hwparams.occupancy import round_up
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import DTYPES, Array
 from strategies.tasks.task import Task
@@ -13,7 +14,8 @@ from tuner.compiler.binary import Compiled
 from tuner.errors import TrialError
 from tuner.measure.checking import Problems, pack_weight
 from tuner.measure.devices import Device
-from tuner.measure.driver import DriverError, Stream, Work, in_order
+from tuner.measure.driver import DriverError
+from tuner.measure.stream import ALIGNMENT, Stream, Work, in_order
 
 REPEATS = 8
 """Launches a sample. Each has its own copy of the code and the weights, as in a model."""
@@ -21,7 +23,6 @@ LONG_KERNEL_US = 100
 FIRST_SAMPLES, CONFIRMING_SAMPLES = 3, 15
 CONTENDER = 1.04
 """A first reading within this factor of the best is not trusted, but taken again."""
-ALIGNMENT = 256
 _POISON, _MARGIN_BYTES, _STAGING_BYTES = 0xFF, 4096, 16 << 20
 
 
@@ -73,7 +74,7 @@ class Bench:
         return self.cache.allocate(size)
 
     def _upload(self, array: Array, copies: int) -> list[int]:
-        stride = -(-array.nbytes // ALIGNMENT) * ALIGNMENT
+        stride = round_up(array.nbytes, ALIGNMENT)
         first, stream = self._allocate(stride * copies), self.stream
         stream.put(first, array, self.staging)
         addresses = [first + copy * stride for copy in range(copies)]

@@ -8,11 +8,14 @@ import pytest
 from onnx import helper
 
 from hwparams.products import find_product
+from hwparams.validation import MAX_ELEMENTS
 from tests import models
+from tests.kernels import compiled_choice
 from tuner.errors import InputError
 from tuner.frontend.limits import MAX_NODES
 from tuner.job.model import read_model
 from tuner.job.options import Options
+from tuner.measure.emulator.machine import UNWRITTEN, Argument, CpuKernel
 
 
 def read(path, gpu=None, **options):
@@ -70,16 +73,36 @@ def test_too_many_nodes(tmp_path):
 
 
 def test_too_large_a_tensor_is_refused_before_it_is_made(tmp_path):
-    limit = r"elements \(limit: 1073741824\)"
-    with pytest.raises(InputError, match=f"'w0' has 4294967296 {limit}"):
+    limit = r"\(limit: 1000000000\)"
+    with pytest.raises(InputError, match=f"'w0' has too many elements: 4294967296 {limit}"):
         read(with_weights_in("missing", tmp_path, dims=(1 << 16, 1 << 16)))
     net = models.Builder()
     outer = net("Add", net.input("a", ["n", 1]), net.input("b", [1, 1 << 16]))
     path = models.saved(net.model(y=net("ReduceMax", outer)), tmp_path)
-    with pytest.raises(InputError, match=f"'v0' has 2147549184 {limit}"):
+    with pytest.raises(InputError, match=f"'v0' has too many elements: 2147549184 {limit}"):
         read(path, shapes={"a": [[(1 << 15) + 1, 1]]})
-    with pytest.raises(InputError, match=f"'a' has 100000000000 {limit}"):
+    with pytest.raises(InputError, match=f"'a' has too many elements: 100000000000 {limit}"):
         read(path, shapes={"a": [[10**11, 1]]})
+
+
+def test_the_last_elements_of_the_largest_tensor_are_right():
+    net, gpu = models.Builder(), find_product("mi300x")
+    task = models.main_task(net.model(y=net("Neg", net.input("x", [MAX_ELEMENTS]))))
+    (kernel,) = compiled_choice(task, gpu)[1].kernels
+    # Only the pages that are touched take memory.
+    x, y, writers = (np.zeros(MAX_ELEMENTS, dtype) for dtype in ("f", "f", "i"))
+    x[-9000:], writers[-9000:] = np.arange(9000), UNWRITTEN
+    arguments = [
+        Argument(n, y, writers) if n == kernel.writes else Argument(n, x) for n in kernel.args
+    ]
+    last = np.array([kernel.workgroups - 1])
+    CpuKernel(kernel.llvm_ir, kernel.resources.kernel, gpu.arch).launch(
+        arguments, last, kernel.threads
+    )
+    np.testing.assert_array_equal(y[-64:], -x[-64:])
+    net = models.Builder(dtype="int64")
+    with pytest.raises(InputError, match=r"limit: 500000000"):
+        models.graph_of(net.model(y=net("Neg", net.input("x", [MAX_ELEMENTS]))))
 
 
 def test_more_than_the_gpus_memory(tmp_path):

@@ -123,7 +123,7 @@ def test_winners_of_another_compiler_are_tried_again_before_export(copied):
 def test_schedules_alone_rebuild_the_same_binaries(tuned, gfxtune):
     schedules = tuned.folder / "bundle" / "schedules.json"
     models.saved(MODEL, gfxtune.folder)
-    gfxtune(*TUNE, "--trials", 6, "--strategy", "loop_nest")
+    gfxtune(*TUNE, "--trials", 6, "--strategy", "tiled")
     rebuilt = gfxtune.json("tune", "model.onnx", "--schedules", schedules, "--export", "bundle")
     assert rebuilt["trials"] == 5
     assert json.loads((gfxtune.folder / "bundle" / "schedules.json").read_text()) == json.loads(
@@ -191,7 +191,7 @@ def test_with_no_budget_a_run_stops_by_itself_and_says_why(tuned):
 
 
 def test_a_rebuild_gives_the_files_schedules_though_the_log_has_faster_ones(copied):
-    slow = copied.json(*TUNE, "--strategy", "loop_nest", "--trials", 5, "--export", "slow")
+    slow = copied.json(*TUNE, "--strategy", "tiled", "--trials", 5, "--export", "slow")
     copied("tune", "model.onnx", "--schedules", "slow/schedules.json")
     assert [t["knobs"] for t in copied.json("show")["tasks"]] == [t["knobs"] for t in slow["tasks"]]
     other = "--schedules", "slow/schedules.json"
@@ -245,3 +245,10 @@ def test_a_model_with_nothing_to_compute_still_makes_a_bundle(gfxtune):
     assert gfxtune.json(*TUNE, "--export", "bundle")["tasks"] == []
     result = tuner.load(gfxtune.folder / "bundle", cpu=True)(x=np.ones((4, 3), "f"))
     assert result["y"].shape == (0, 3)
+
+
+def test_code_that_is_damaged_in_the_log_is_never_exported(copied):
+    with closing(sqlite3.connect(copied.folder / "gfxtune.db")) as log, log:
+        log.execute("update binaries set data = substr(data, 1, 500)")
+    assert "the log is damaged" in copied.error("export", "bundle")
+    assert not (copied.folder / "bundle").exists()

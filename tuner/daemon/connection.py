@@ -1,0 +1,102 @@
+"""HTTP to a daemon: its token, its errors as ours, and patience while it restarts."""
+
+import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from tuner.daemon.access import TOKEN_VARIABLE, own_token, token_file, usable
+from tuner.errors import GfxtuneError, InputError
+
+RECONNECT_S = 60
+"""How long to wait for a daemon that was there, and may be restarting."""
+_LOOPBACK = "127.0.0.1", "::1", "localhost"
+
+
+class UnreachableError(GfxtuneError):
+    """The daemon does not answer."""
+
+
+class Connection:
+    def __init__(self, server: str, token: str | None = None) -> None:
+        """The token is by default GFXTUNE_TOKEN or, on this machine only, the user's own."""
+        try:
+            url = httpx.URL(server if "://" in server else f"http://{server}")
+        except httpx.InvalidURL as error:
+            raise InputError(f"the server {server!r} is not a URL: {error}") from error
+        is_local, token = url.host in _LOOPBACK, token or os.environ.get(TOKEN_VARIABLE)
+        if not token and not (is_local and token_file().exists()):
+            raise InputError(f"set {TOKEN_VARIABLE} to the daemon's token")
+        self._has_answered = False
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"authorization": f"Bearer {usable(token) if token else own_token()}"},
+            timeout=httpx.Timeout(None, connect=10),
+            trust_env=not is_local,  # A proxy has no business with a local token.
+            verify=url.scheme == "https",  # Loading the certificates takes time.
+        )
+
+    def __str__(self) -> str:
+        return self._http.base_url.netloc.decode()
+
+    def close(self) -> None:
+        self._http.close()
+
+    @contextmanager
+    def stream(self, method: str, path: str, **request: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **request) as response:
+                self._has_answered = True
+                if not response.is_success:
+                    raise _refusal(response)
+                yield response
+        except httpx.TransportError as error:
+            self._has_answered |= isinstance(
+                error, httpx.ReadError | httpx.WriteError | httpx.RemoteProtocolError
+            )
+            raise UnreachableError(f"no answer from {self._http.base_url}: {error}") from error
+        except json.JSONDecodeError as error:
+            raise GfxtuneError(f"{self._http.base_url} is not a gfxtune daemon") from error
+
+    def _pause(self, error: UnreachableError, since: float) -> None:
+        if not self._has_answered or time.monotonic() > since + RECONNECT_S:
+            raise error
+        time.sleep(0.25)
+
+    def request(self, method: str, path: str, repeatable: bool = True, **request: Any) -> Any:
+        since = time.monotonic()
+        while True:
+            try:
+                with self.stream(method, path, **request) as response:
+                    return json.loads(response.read())
+            except UnreachableError as error:
+                if not repeatable:
+                    raise
+                self._pause(error, since)
+
+    def events(self, path: str) -> Iterator[dict[str, Any]]:
+        """Server-sent events, for as long as they are asked for."""
+        since = time.monotonic()
+        while True:
+            try:
+                with self.stream("GET", path) as response:
+                    for line in response.iter_lines():
+                        since = time.monotonic()
+                        if line.startswith("data:"):
+                            yield json.loads(line.removeprefix("data:"))
+                raise UnreachableError("the daemon has stopped")
+            except UnreachableError as error:
+                self._pause(error, since)
+
+
+def _refusal(response: httpx.Response) -> GfxtuneError:
+    is_ours = "json" in response.headers.get("content-type", "")
+    detail = json.loads(response.read()).get("detail") if is_ours else None
+    kind = InputError if response.status_code in (400, 401, 404, 413, 422) else GfxtuneError
+    if response.status_code in (502, 503):
+        kind = UnreachableError
+    return kind(detail or f"the server answers {response.status_code} {response.reason_phrase}")
