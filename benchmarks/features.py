@@ -52,7 +52,9 @@ def daemon() -> Iterator[str]:
     """Its URL, once it is idle."""
     os.environ["GFXTUNE_TOKEN"] = os.urandom(16).hex()
     with Path("daemon.txt").open("w") as errors:
-        process = subprocess.Popen([COMMAND, "serve", "--port", "0"], stderr=errors)
+        process = subprocess.Popen(
+            [COMMAND, "serve", "--port", "0"], stderr=errors, start_new_session=True
+        )
         try:
             time.sleep(6)
             yield re.findall(r"http://\S+", Path("daemon.txt").read_text())[0]

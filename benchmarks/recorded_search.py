@@ -36,7 +36,7 @@ def read_space(path: Path) -> tuple[Space, list[float | None]]:
     names = list(rows[0])[: list(rows[0]).index("time_ms")]
     knobs = {f"knob.{name}": numeric([row[name] for row in rows]) for name in names}
     times = [float(row["time_ms"]) if row.get("status", "ok") == "ok" else None for row in rows]
-    return Space(knobs, np.ones(len(rows))), times
+    return Space.of_table(knobs, np.ones(len(rows))), times
 
 
 def score(space: Space, times: list[float | None], budget: int, seed: int) -> float:

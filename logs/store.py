@@ -28,11 +28,8 @@ def id_of(connection: Connection, table: Table, key: str, **values: Any) -> int:
 
 
 def fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
-    return {
-        field.name: getattr(row, field.name)
-        for field in fields(record)
-        if field.name in row._fields
-    }
+    values = row._asdict()
+    return {field.name: values[field.name] for field in fields(record) if field.name in values}
 
 
 def trial_of(row: Row[Any]) -> Trial:

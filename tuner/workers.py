@@ -91,7 +91,7 @@ class Worker:
             stderr=self._output,
             pass_fds=[theirs.fileno()],
             env=self._environment,
-            start_new_session=True,
+            process_group=0,
         )
         theirs.close()
 

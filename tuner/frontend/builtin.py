@@ -14,9 +14,10 @@ from strategies.tasks.dtypes import Array
 class _Network:
     def __init__(self, dtype: str = "float32") -> None:
         self.random, self.dtype = np.random.default_rng(0), np.dtype(dtype)
-        self.inputs: list[onnx.ValueInfoProto] = []
-        self.nodes: list[onnx.NodeProto] = []
-        self.weights: list[onnx.TensorProto] = []
+        # Built in place, since joining the parts at the end would copy the weights twice.
+        self.whole = onnx.ModelProto(ir_version=8, opset_import=[helper.make_opsetid("", 17)])
+        graph = self.whole.graph
+        self.inputs, self.nodes, self.weights = graph.input, graph.node, graph.initializer
 
     def input(self, name: str, shape: list[int | str], dtype: str | None = None) -> str:
         code = helper.np_dtype_to_tensor_dtype(np.dtype(dtype or self.dtype))
@@ -35,8 +36,9 @@ class _Network:
         return output
 
     def constant(self, array: Array) -> str:
-        self.weights.append(numpy_helper.from_array(array, f"weight{len(self.weights)}"))
-        return self.weights[-1].name
+        name = f"weight{len(self.weights)}"
+        self.weights.add().CopyFrom(numpy_helper.from_array(array, name))
+        return name
 
     def uniform(self, shape: Sequence[int], deviation: float, mean: float = 0) -> str:
         unit = self.random.random(shape, np.float32) - np.float32(0.5)
@@ -72,11 +74,12 @@ class _Network:
         return self.node("Gemm", x, weights, self.uniform([1000], 0.1), transB=1)
 
     def model(self, **outputs: str) -> onnx.ModelProto:
-        self.nodes += [helper.make_node("Identity", [x], [name]) for name, x in outputs.items()]
-        code = helper.np_dtype_to_tensor_dtype(self.dtype)
-        results = [helper.make_tensor_value_info(name, code, None) for name in outputs]
-        graph = helper.make_graph(self.nodes, "builtin", self.inputs, results, self.weights)
-        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+        code, graph = helper.np_dtype_to_tensor_dtype(self.dtype), self.whole.graph
+        graph.name = "builtin"
+        for name, x in outputs.items():
+            graph.node.append(helper.make_node("Identity", [x], [name]))
+            graph.output.append(helper.make_tensor_value_info(name, code, None))
+        return self.whole
 
 
 def resnet(depths: Sequence[int] = (3, 4, 6, 3)) -> onnx.ModelProto:

@@ -164,7 +164,7 @@ def resume(
     ):
         from tuner.job.model import reread_model
 
-        job, run = _reopen(log, run, reread_model(run), crew, context.listener)
+        job, run = _reopen(log, run, reread_model(run).without_weights(), crew, context.listener)
         if schedules is not None:
             job.hints = read_schedules(Path(schedules)).winners
         run = replace(run, budget=extended(run.budget, log.spent(run), more), stopped=None)

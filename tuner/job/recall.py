@@ -31,18 +31,18 @@ def _teach(search: Search, candidates: Candidates, trials: Sequence[Trial]) -> N
     found = {_number(candidates, trial): trial.latency_us or math.inf for trial in trials}
     numbers = [number for number in found if number is not None]
     if any(found[number] < math.inf for number in numbers):
-        tried = Space(candidates.features(np.array(numbers)), candidates.estimates_us[numbers])
-        search.teach(tried, np.array([found[number] for number in numbers]))
+        latencies_us = np.array([found[number] for number in numbers])
+        features = candidates.features(np.array(numbers))
+        search.teach(features, candidates.estimates_us[numbers], latencies_us)
 
 
 def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: list[Trial]) -> Search:
     described = []
     for entry, candidates in zip(run.tasks, spaces, strict=True):
-        features = candidates.features()
-        preferred = features.get(f"strategy.{run.setup.preferred_strategy}")
-        mask = None if preferred is None else preferred.astype(np.bool_)
+        preferred = candidates.of_strategy(run.setup.preferred_strategy)
+        about = entry.weight, entry.roofline_us, preferred if preferred.any() else None
         described.append(
-            Space(features, candidates.estimates_us, entry.weight, entry.roofline_us, mask)
+            Space(candidates.features, candidates.feature_names, candidates.estimates_us, *about)
         )
     search = Search(described, run.options["seed"] + log.spent(run)[0])
     positions = {entry.key: position for position, entry in enumerate(run.tasks)}

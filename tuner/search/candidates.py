@@ -120,6 +120,16 @@ class Candidates:
     def estimates_us(self) -> Array:
         return np.concatenate([family.estimates_us for family in self._families])
 
+    def of_strategy(self, name: str) -> Array:
+        """A mask over all candidates."""
+        return np.repeat(
+            [family.strategy == name for family in self._families], np.diff(self._starts)
+        )
+
+    @property
+    def feature_names(self) -> list[str]:
+        return list(self.features(self._starts[:-1]))
+
     def features(self, numbers: Array | None = None) -> dict[str, Array]:
         """By name, of those candidates or of all; zero where a strategy does not have one."""
         columns: dict[str, Array] = {}

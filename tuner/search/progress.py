@@ -1,9 +1,10 @@
 """What the search knows about one task, and which of its candidates it would try next."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -20,10 +21,15 @@ SHORTLIST, WILD_CARDS, LEADERS = 1500, 1500, 3
 MAX_MODELLED_RESULTS = 150
 
 
+Features = Mapping[str, Array]
+"""Those named knob.* and strategy.* are the choices; the others follow from them."""
+
+
 @dataclass(frozen=True)
 class Space:
-    features: Mapping[str, Array]
-    """Those named knob.* and strategy.* are the choices; the others follow from them."""
+    features_of: Callable[[Array], Features]
+    """Of the candidates with these numbers; one that none of them has may be left out."""
+    names: Collection[str]
     estimates_us: Array
     weight: float = 1
     floor_us: float = 0
@@ -31,11 +37,18 @@ class Space:
     preferred: Array | None = None
     """Candidates to keep to, unless they all fail."""
 
-    def matrix(self, names: Sequence[str], numbers: Array) -> Array:
-        """A row for each of those candidates."""
-        missing = np.zeros(len(numbers), np.float32)
-        columns = [self.features[n][numbers] if n in self.features else missing for n in names]
-        return np.stack(columns, axis=1, dtype="f")
+    @staticmethod
+    def of_table(features: Features, estimates_us: Array, **rest: Any) -> "Space":
+        return Space(partial(rows_of, features), list(features), estimates_us, **rest)
+
+
+def rows_of(features: Features, numbers: Array) -> Features:
+    return {name: values[numbers] for name, values in features.items()}
+
+
+def as_matrix(features: Features, names: Sequence[str]) -> Array:
+    missing = np.zeros(len(next(iter(features.values()))), np.float32)
+    return np.stack([features.get(name, missing) for name in names], axis=1, dtype="f")
 
 
 def examples_of(
@@ -62,9 +75,14 @@ class Progress:
         self._guided = np.ones(len(self._prior), bool)
 
     @cached_property
+    def _features(self) -> Features:
+        """Large, so not made before the task is asked for a candidate."""
+        return self.space.features_of(np.arange(len(self.asked)))
+
+    @cached_property
     def _choices(self) -> Array:
         return np.stack(
-            [v for n, v in self.space.features.items() if n.startswith(("knob.", "strategy."))]
+            [v for n, v in self._features.items() if n.startswith(("knob.", "strategy."))]
         )
 
     @cached_property
@@ -106,8 +124,11 @@ class Progress:
 
     def examples(self) -> Examples:
         numbers, latencies_us = np.array(list(self.results)), np.array(list(self.results.values()))
+        is_made = "_features" in vars(self)
+        rows = rows_of(self._features, numbers) if is_made else self.space.features_of(numbers)
+        features = as_matrix(rows, self._names)
         return examples_of(
-            self.space.matrix(self._names, numbers),
+            features,
             self.space.estimates_us[numbers],
             latencies_us,
             numbers,
@@ -118,7 +139,7 @@ class Progress:
         if model is not self._model:
             self._model, self._guided[:] = model, False
         if model is not None and (stale := numbers[~self._guided[numbers]]).size:
-            folds = model.predict(self.space.matrix(self._names, stale))
+            folds = model.predict(as_matrix(rows_of(self._features, stale), self._names))
             unseen = folds[stale % FOLDS, np.arange(stale.size)]
             self._guide[stale] = self._prior[stale] + np.where(
                 self.asked[stale], unseen, folds.mean(axis=0)

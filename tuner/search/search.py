@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 
 from strategies.tasks.dtypes import Array
 from tuner.search.cost_model import CostModel, Examples
-from tuner.search.progress import MIN_RESULTS, Progress, Space, examples_of
+from tuner.search.progress import MIN_RESULTS, Features, Progress, Space, as_matrix, examples_of
 
 MIN_RESULTS_TO_LEARN = 16
 RELEARN_GROWTH = 1.25
@@ -26,7 +26,7 @@ def is_final_stretch(budget_used: float) -> bool:
 
 class Search:
     def __init__(self, spaces: Sequence[Space], seed: int) -> None:
-        self._names = sorted({name for space in spaces for name in space.features})
+        self._names = sorted({name for space in spaces for name in space.names})
         self._tasks = [Progress(space, self._names) for space in spaces]
         self._random = np.random.default_rng(seed)
         self._model: CostModel | None = None
@@ -40,11 +40,10 @@ class Search:
         """A candidate to try before any other of its task."""
         self._tasks[task].hints.append(number)
 
-    def teach(self, tried: Space, latencies_us: Array) -> None:
+    def teach(self, tried: Features, estimates_us: Array, latencies_us: Array) -> None:
         """Results of some other task, for the cost model alone; infinity for a failure."""
-        numbers = np.arange(len(latencies_us))
-        features = tried.matrix(self._names, numbers)
-        self._lessons.append(examples_of(features, tried.estimates_us, latencies_us, numbers))
+        features, numbers = as_matrix(tried, self._names), np.arange(len(latencies_us))
+        self._lessons.append(examples_of(features, estimates_us, latencies_us, numbers))
 
     def tell(self, task: int, number: int, latency_us: float | None) -> None:
         """None is a failure. The candidate need not have been asked for."""

@@ -17,10 +17,11 @@ KNOBS = product(a=range(12), b=range(12), c=range(12))
 LATENCIES = 10 + (KNOBS["a"] - 8) ** 2 + (KNOBS["b"] - 3) ** 2 + 2.0 * abs(KNOBS["c"] - 5)
 
 
+FEATURES = {f"knob.{name}": values for name, values in KNOBS.items()}
+
+
 def space(**options):
-    return Space(
-        {f"knob.{name}": values for name, values in KNOBS.items()}, np.full(12**3, 30.0), **options
-    )
+    return Space.of_table(FEATURES, np.full(12**3, 30.0), **options)
 
 
 def run(search, trials, latency=lambda task, number: LATENCIES[number]):
@@ -41,7 +42,7 @@ def test_it_learns_what_the_estimate_does_not_know(seed):
 
 
 def test_the_first_pick_is_the_best_estimate():
-    assert Search([Space(space().features, LATENCIES)], 0).ask() == (0, int(np.argmin(LATENCIES)))
+    assert Search([Space.of_table(FEATURES, LATENCIES)], 0).ask() == (0, int(np.argmin(LATENCIES)))
 
 
 def test_the_budget_goes_where_most_can_be_gained():
@@ -102,8 +103,8 @@ def test_the_final_stretch_stays_next_to_the_winner():
 
 def test_another_tasks_results_guide_the_very_first_pick():
     search, numbers = Search([space()], 0), np.random.default_rng(0).choice(12**3, 300)
-    features = {name: values[numbers] for name, values in space().features.items()}
-    search.teach(Space(features, np.full(300, 300.0)), 10 * LATENCIES[numbers])
+    features = {name: values[numbers] for name, values in FEATURES.items()}
+    search.teach(features, np.full(300, 300.0), 10 * LATENCIES[numbers])
     assert LATENCIES[search.ask()[1]] < np.percentile(LATENCIES, 5)
 
 
