@@ -13,7 +13,7 @@ from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.tasks.dtypes import itemsize
 from strategies.tasks.index import as_index
 from tests.kernels import compiled_choice
-from tuner.frontend.builtin import resnet50
+from tuner.frontend.builtin import resnet
 from tuner.frontend.pipeline import build_graph
 
 LAYERS = (
@@ -25,7 +25,7 @@ LAYERS = (
 
 @cache
 def tasks(dtype):
-    graph = build_graph(resnet50(), {"input": (16, 3, 224, 224)})
+    graph = build_graph(resnet(), {"input": (16, 3, 224, 224)})
     return {task.name: task for task in (graph.with_floats_as(dtype) if dtype else graph).tasks}
 
 
