@@ -142,7 +142,7 @@ class _Station:
     def __init__(self, cluster: _Cluster, host: Any) -> None:
         self._cluster, self._host = cluster, host
 
-    def assign(self, device: Device, eviction: Eviction | None, tasks: list[Task]) -> None:
+    def assign(self, device: Device, eviction: Eviction | None, tasks: dict[Task, int]) -> None:
         self._host.do.remote("assign", device, eviction, tasks)
 
     def measure(self, what: tuple[Any, ...], deadline_s: float) -> float:

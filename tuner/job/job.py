@@ -92,7 +92,7 @@ class Job:
     def _judge(self) -> Judge:
         if not self.postings:
             return Estimator(self.gpu, self.compilers)
-        tasks = list(self.model.tasks)
+        tasks = self.model.tasks
         return Measurer(self.postings, self.gpu, self.setup.evicted_bytes, self.compilers, tasks)
 
     def _loop(self, log: Log, run: Run, started: float) -> Loop:

@@ -64,7 +64,7 @@ class Measurer:
         gpu: Gpu,
         evicted_bytes: int,
         compilers: Workers,
-        tasks: list[Task],
+        tasks: dict[Task, int],
     ) -> None:
         self.gpu, self.compilers, eviction = gpu, compilers, None
         if evicted_bytes:

@@ -1,16 +1,14 @@
 """A GPU and the worker that measures on it, which is replaced after a fault."""
 
 import time
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from strategies.tasks.task import Task
 from tuner.errors import GfxtuneError, TrialError
 from tuner.measure.devices import Device, find_devices
 from tuner.measure.exclusion import sole_use
 from tuner.measure.timing import Eviction, measure, open_bench
 from tuner.workers import Worker
-
-if TYPE_CHECKING:
-    from strategies.tasks.task import Task
 
 RECOVERY_S = 60
 """How long to wait for a GPU that is being reset."""
@@ -23,7 +21,7 @@ class LostGpuError(GfxtuneError):
 class Station(Protocol):
     """On this machine, or on a cluster's. One thread at a time may call."""
 
-    def assign(self, device: Device, eviction: Eviction | None, tasks: "list[Task]") -> None:
+    def assign(self, device: Device, eviction: Eviction | None, tasks: dict[Task, int]) -> None:
         """Once, before `measure`."""
 
     def measure(self, what: tuple[Any, ...], deadline_s: float) -> float:
@@ -41,7 +39,7 @@ class LocalStation:
     def find(self, spec: str | None) -> list[Device]:
         return self._worker.call(find_devices, spec, deadline_s=RECOVERY_S)
 
-    def assign(self, device: Device, eviction: Eviction | None, tasks: "list[Task]") -> None:
+    def assign(self, device: Device, eviction: Eviction | None, tasks: dict[Task, int]) -> None:
         self._device, self._bench = device, (eviction, tasks)
 
     def _open(self) -> None:

@@ -1,7 +1,8 @@
 """Checks and times candidates on a GPU. A kernel may take the process down: use a worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 from statistics import median
 
 import numpy as np
@@ -18,7 +19,7 @@ from tuner.measure.driver import DriverError
 from tuner.measure.stream import ALIGNMENT, Stream, Work, in_order
 
 REPEATS = 8
-"""Launches a sample. Each has its own copy of the code and the weights, as in a model."""
+"""Launches a sample. Each has its own copy of the weights, as in a model."""
 LONG_KERNEL_US = 100
 FIRST_SAMPLES, CONFIRMING_SAMPLES = 3, 15
 CONTENDER = 1.04
@@ -34,22 +35,24 @@ class Eviction:
     size: int
 
 
-def launches(stream: Stream, compiled: Compiled, addresses: dict[str, int]) -> list[Work]:
-    """Loads the kernels anew."""
-    return [
-        stream.launcher(
-            stream.load(kernel.code, kernel.resources.kernel, kernel.dynamic_lds_bytes),
-            kernel.workgroups,
-            kernel.threads,
-            kernel.dynamic_lds_bytes,
-            [addresses[name] for name in kernel.args],
-        )
+def loaded(stream: Stream, compiled: Compiled) -> Callable[[dict[str, int]], list[Work]]:
+    """A new copy of the code, as a function from its buffers' addresses to its launches."""
+    functions = [
+        (kernel, stream.load(kernel.code, kernel.resources.kernel, kernel.dynamic_lds_bytes))
         for kernel in compiled.kernels
+    ]
+    return lambda addresses: [
+        stream.launcher(
+            function, k.workgroups, k.threads, k.dynamic_lds_bytes, [addresses[n] for n in k.args]
+        )
+        for k, function in functions
     ]
 
 
 class Bench:
-    def __init__(self, device: Device, eviction: Eviction | None, tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, device: Device, eviction: Eviction | None, tasks: Mapping[Task, int]
+    ) -> None:
         self.stream = stream = device.open()
         self.staging = stream.pinned(_STAGING_BYTES)
         self.evict: list[Work] = []
@@ -57,9 +60,9 @@ class Bench:
             scratch = {
                 name: stream.allocate(eviction.size) for name in eviction.compiled.kernels[0].args
             }
-            self.evict = launches(stream, eviction.compiled, scratch)
+            self.evict = loaded(stream, eviction.compiled)(scratch)
         self.overhead_us: float | None = None
-        self.device, self.problems = device, Problems(tasks)
+        self.device, self.uses, self.problems = device, tasks, Problems(list(tasks))
         self.room_bytes = stream.free_bytes() // 3
         self._start_cache()
 
@@ -140,13 +143,15 @@ class Bench:
         first, *others = self._addresses(task, weights, compiled, repeats)
         stream = self.stream
         with stream.scope():
-            warm_up = launches(stream, compiled, first)
+            warm_up = loaded(stream, compiled)(first)
             in_order(warm_up)()
             self._check(task, first[task.output.name])
             if self.overhead_us is None:
                 self.overhead_us = self._calibrate(warm_up)
+            # Equal layers share their code, so in the model only the first finds it cold.
+            copies = [loaded(stream, compiled) for _ in range(0, repeats, self.uses[task])]
             timed = stream.graph(
-                [step for each in others for step in launches(stream, compiled, each)]
+                [step for code, each in zip(cycle(copies), others) for step in code(each)]
             )
             # The warm-up brings the activations back, as if the layer before had just made them.
             lead_in = stream.graph([*self.evict, *warm_up]) if self.evict else timed
@@ -163,7 +168,7 @@ class Bench:
 _benches: list[Bench] = []
 
 
-def open_bench(device: Device, eviction: Eviction | None, tasks: Sequence[Task]) -> None:
+def open_bench(device: Device, eviction: Eviction | None, tasks: Mapping[Task, int]) -> None:
     """Once in a worker, before `measure`."""
     _benches.append(Bench(device, eviction, tasks))
 
