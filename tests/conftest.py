@@ -25,6 +25,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_sessionfinish(session):
+    if not hasattr(session.config, "workerinput") and "FAKE_HIP" not in os.environ:
+        for lock in Path("/dev/shm").glob("gfxtune-double*"):
+            with suppress(OSError):
+                lock.unlink()
+
+
 def skip_without(what):
     """CI installs every tool, so there a missing one is a failure."""
     (pytest.fail if os.environ.get("GFXTUNE_TEST_ALL_TOOLS") else pytest.skip)(f"needs {what}")

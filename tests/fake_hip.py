@@ -211,7 +211,7 @@ class Runtime:
     def hipDeviceGetPCIBusId(self, out, size, index):
         # Each test has GPUs of its own.
         machine = zlib.crc32(self.settings.get("faults", "").encode())
-        put(out, f"{size}s", f"{machine:x}:{index:02x}:00.0".encode())
+        put(out, f"{size}s", f"double{machine:x}:{index:02x}:00.0".encode())
 
     def hipDeviceTotalMem(self, out, index):
         put(out, "Q", self.settings.get("memory", 1 << 32))

@@ -146,6 +146,8 @@ def bind_shapes(
     for name, shape in given.items():
         if name not in declared:
             raise InputError(f"the model has no input {name!r}; it has {', '.join(declared)}")
+        # Some exporters write 0 for any size.
+        declared[name] = [d or "?" for d in declared[name]]
         pairs = list(zip(declared[name], shape, strict=False))
         fits = len(shape) == len(declared[name]) and all(
             isinstance(d, str) or d == n for d, n in pairs
@@ -168,6 +170,10 @@ def bind_shapes(
                 f"--shape {name}={_text([f'<{d}>' if isinstance(d, str) else d for d in dims])}"
             )
         shapes[name] = tuple(1 if isinstance(d, str) else d for d in dims)
+        if 0 in dims and name not in given:
+            notes.append(f"input {name!r} is {_text(dims)}, so empty; --shape can bind its zeros")
+    if given and all(0 in shape for shape in shapes.values()):
+        raise InputError("with those shapes, no input has any element")
     if open_shapes:
         raise InputError(f"the model has symbolic dimensions; bind them: {' '.join(open_shapes)}")
     return shapes, notes

@@ -110,3 +110,11 @@ def test_more_than_the_gpus_memory(tmp_path):
     small = replace(find_product("r9-nano"), memory_mib=1024)
     with pytest.raises(InputError, match=r"at least 2\d\d\d MiB .* r9-nano has 1024 MiB"):
         read(path, small, shapes={"image": [[200_000, 3, 16, 16]]})
+
+
+def test_a_size_of_zero_can_be_bound_but_not_to_nothing(tmp_path, capsys):
+    path = models.saved(models.small_network(batch=0), tmp_path)
+    assert not read(path).tasks and "--shape can bind" in capsys.readouterr().out
+    assert len(read(path, shapes={"image": [[2, 3, 16, 16]]}).tasks) == 5
+    with pytest.raises(InputError, match="no input has any element"):
+        read(path, shapes={"image": [[0, 3, 16, 16]]})

@@ -11,7 +11,7 @@ import pytest
 
 from tests import fake_hip, models
 from tests.conftest import ROOT, rows
-from tests.daemons import wait_until
+from tests.daemons import Daemon, wait_until
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
@@ -73,10 +73,10 @@ def test_a_run_uses_both_nodes_and_outlives_one(gfxtune, cluster):
     assert (report["measured"], report["trials"]) == (True, 30) and before < 25
     assert not {"crash", "hang", "error"} & set(report["failed"])
     assert len({row[1:] for row in rows(gfxtune)}) == 30
-    assert (
-        gfxtune.json("tune", path, "--ray", address, "--target", "mi50", "--trials", 3)["trials"]
-        == 3
-    )
+    with Daemon(gfxtune, "--ray", address) as daemon:
+        for options, trials in (({}, 32), ({"target": "mi50"}, 3)):
+            job = daemon.client.wait(daemon.client.submit(path, trials=trials, **options).id)
+            assert (job.error, daemon.client.show(run=job.run).trials) == (None, trials)
 
 
 def test_a_cluster_that_is_not_there_is_one_quick_error(gfxtune):
