@@ -33,7 +33,7 @@ from strategies.kernels.values import Vectors, lane_axis, narrow
 from strategies.kernels.vector_engine import VectorEngine
 from strategies.tasks.expression import within
 from strategies.tasks.index import Index, as_index, unravel, volume
-from strategies.tasks.task import Attention, Task
+from strategies.tasks.task import Attention, SafeAttention, Task
 
 QUAD = 4
 LOWEST = -float(np.finfo(np.float32).max)
@@ -280,7 +280,11 @@ class _Workgroup:
                 self._rescale(sums)
             self.second.multiply(sums, Index(), kernel.thread, windows[3], windows[2])
             kernel.barrier()
-        self._publish(1.0 / self.teams.combine("add", [running[1]], "float32")[0])
+        (total,) = self.teams.combine("add", [running[1]], "float32")
+        if isinstance(self.fused.body, SafeAttention):
+            # It is at least 1, unless every weight is zero.
+            total = FUNCTIONS["max"](total, number(0.5))
+        self._publish(1.0 / total)
         for piece in range(self.second.pieces):
             row, column = self.second.place(kernel.thread, as_index(piece))
             self.finishing.store(self.first_query + row, column, self._scaled(sums, piece))

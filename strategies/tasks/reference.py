@@ -11,7 +11,7 @@ from strategies.tasks.dtypes import DTYPES, Array, kind_of
 from strategies.tasks.expression import TRUE, Accumulator, Const, Load, Lookup, Op, Reduce, Within
 from strategies.tasks.index import Axis, Clamp, Index, Quotient, Remainder, Xor, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Attention, Body, LoopNest
+from strategies.tasks.task import Attention, Body, LoopNest, SafeAttention
 
 
 def _erf(x: Array) -> Any:
@@ -157,6 +157,8 @@ def evaluate(body: Body, arrays: Mapping[str, Array]) -> Array:
         with np.errstate(invalid="ignore"):
             weights = np.exp(scores - scores.max(axis=1, keepdims=True))
         weights /= weights.sum(axis=1, keepdims=True)
+        if isinstance(body, SafeAttention):
+            weights[np.isnan(weights)] = 0
         return evaluate(body.mix, {**arrays, body.mix.left.buffer: weights.ravel()})
     left = _operand(body.left, (body.batch, body.rows, body.depth), arrays)
     right = _operand(body.right, (body.batch, body.depth, (body.column,)), arrays)

@@ -132,11 +132,15 @@ class Attention:
         return self.scores.flops + self.mix.flops
 
     def with_loads(self, rewrite: LoadRewrite) -> "Attention":
-        return Attention(self.scores.with_loads(rewrite), self.mix.with_loads(rewrite))
+        return type(self)(self.scores.with_loads(rewrite), self.mix.with_loads(rewrite))
 
     @property
     def operands(self) -> tuple[Node, ...]:
         return *self.scores.operands, *self.mix.operands[1:]
+
+
+class SafeAttention(Attention):
+    """A query whose keys are all masked gives zeros, not NaNs, as in PyTorch."""
 
 
 Body = LoopNest | Contraction | Attention

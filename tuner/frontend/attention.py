@@ -3,17 +3,17 @@
 from collections import Counter
 from dataclasses import replace
 
-from strategies.tasks.expression import Load, Reduce, apply
-from strategies.tasks.index import ravel, substitute, volume
-from strategies.tasks.task import OUTPUT, Attention, Contraction, LoopNest, Task
+from strategies.tasks.expression import Const, Load, Reduce, apply, cast
+from strategies.tasks.index import Index, ravel, substitute, volume
+from strategies.tasks.task import OUTPUT, Attention, Contraction, LoopNest, SafeAttention, Task
 from tuner.frontend.graph import Step
 
 MAX_HEAD_SIZE = 160
 """Larger heads do not fit in LDS, and stay three tasks."""
 
 
-def _softmax_length(task: Task) -> int | None:
-    """The length of the rows, if the task is a softmax over the last axis of its one input."""
+def _attention_for(task: Task, length: int) -> type[Attention] | None:
+    """Which kind, if the task is a softmax over rows of that length of its one input."""
     nest = task.body
     if not isinstance(nest, LoopNest) or len(task.inputs) != 1 or len(nest.columns) != 1:
         return None
@@ -25,7 +25,11 @@ def _softmax_length(task: Task) -> int | None:
     largest = Reduce("max", reductions[0].axes, for_max)
     total = Reduce("add", reductions[1].axes, apply("exp", apply("sub", for_sum, largest)))
     softmax = apply("div", apply("exp", apply("sub", logit, largest)), total)
-    return nest.columns[0].extent if nest.value == softmax else None
+    # This is how TVM writes the condition of a Where.
+    is_nan = apply("lt", Index(), cast(apply("isnan", softmax), "int64"))
+    safe = apply("select", is_nan, Const(0), softmax)
+    kinds = {softmax: Attention, safe: SafeAttention}
+    return kinds.get(nest.value) if nest.columns[0].extent == length else None
 
 
 def _joined(scores: Step, softmax: Step, mix: Step) -> Step | None:
@@ -41,7 +45,7 @@ def _joined(scores: Step, softmax: Step, mix: Step) -> Step | None:
             second.left.dtype,
         )
         or first.sizes[:3] != (*second.sizes[:2], second.sizes[3])
-        or _softmax_length(softmax.task) != first.column.extent
+        or (kind := _attention_for(softmax.task, first.column.extent)) is None
         or max(volume(first.depth), second.column.extent) > MAX_HEAD_SIZE
         or any(
             load.buffer == second.left.buffer
@@ -50,9 +54,7 @@ def _joined(scores: Step, softmax: Step, mix: Step) -> Step | None:
     ):
         return None
     names = {b.name: f"m{b.name}" for b in mix.task.inputs}
-    body = Attention(
-        first, second.with_loads(lambda load: replace(load, buffer=names[load.buffer]))
-    )
+    body = kind(first, second.with_loads(lambda load: replace(load, buffer=names[load.buffer])))
     added = [buffer for buffer in mix.task.inputs if buffer.name != second.left.buffer]
     inputs = (*scores.task.inputs, *(replace(buffer, name=names[buffer.name]) for buffer in added))
     name = "attention_{}x{}x{}x{}".format(*first.sizes)

@@ -1,14 +1,17 @@
 """Operators that TVM's importer lacks or gets wrong, written out in ones that it gets right."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from onnx import helper, inliner
 
+from strategies.tasks.index import dense_strides
 from tuner.frontend import pooling
 from tuner.frontend.operators import ONLY_AS_DEFINED
 from tuner.frontend.resize import resize
-from tuner.frontend.site import Site
+from tuner.frontend.site import Site, along
 
 Expansion = Callable[[Site], None]
 
@@ -51,6 +54,40 @@ def _dropout(site: Site) -> None:
 def _concat(site: Site) -> None:
     parts = [name for name in site.node.input if not site.is_empty(name)]
     site.emit("Concat", *parts, out=site.node.output[0], **site.attributes)
+
+
+def _from_the_start(site: Site, indices: str, extent: int) -> str:
+    indices = site.cast(indices, np.int64)
+    wrapped = site.emit("Add", indices, np.int64(extent))
+    return site.emit("Where", site.emit("Less", indices, np.int64(0)), wrapped, indices)
+
+
+def _gather_elements(site: Site) -> None:
+    data, indices = site.node.input
+    shape, axis = site.shape(data), site.attributes.get("axis", 0)
+    strides, rank = dense_strides(shape), len(shape)
+    places = site.emit("Mul", _from_the_start(site, indices, shape[axis]), np.int64(strides[axis]))
+    for other, extent in enumerate(site.shape(indices)):
+        if other != axis % rank:
+            places = site.emit(
+                "Add", places, along(other, rank, np.arange(extent) * strides[other])
+            )
+    site.emit("Gather", site.emit("Reshape", data, [-1]), places, out=site.node.output[0])
+
+
+def _gather_slices(site: Site) -> None:
+    data, indices = site.node.input
+    shape, (*outer, depth) = site.shape(data), site.shape(indices)
+    batch = site.attributes.get("batch_dims", 0)
+    places: Any = np.arange(math.prod(shape[:batch])).reshape(
+        shape[:batch] + [1] * (len(outer) - batch)
+    )
+    for position, extent in enumerate(shape[batch : batch + depth]):
+        coordinate = site.emit("Gather", indices, np.int64(position), axis=len(outer))
+        places = site.emit("Mul", places, np.int64(extent))
+        places = site.emit("Add", places, _from_the_start(site, coordinate, extent))
+    slices = site.emit("Reshape", data, [-1, *shape[batch + depth :]])
+    site.emit("Gather", slices, places, out=site.node.output[0])
 
 
 def _power(site: Site) -> None:
@@ -146,6 +183,10 @@ def expansion_for(site: Site) -> Expansion | None:
             return resize
         case "Sum":
             return _additions
+        case "GatherElements":
+            return _gather_elements
+        case "GatherND":
+            return _gather_slices
         case "Dropout":
             return _dropout
         case "RMSNormalization":

@@ -118,8 +118,11 @@ def _inlined(producer: Tensor, into: Fused) -> Node | None:
     rows = {frozenset(free_axes(reduction)) for reduction in value.find(Reduce)}
     if len(rows) > 1 or any(not axes <= set(into.axes) for axes in rows):
         return None
-    # A reduction that ends up under a condition could no longer guard its own loads alike.
-    conditional = any(op.name == "select" and op.find(Reduce) for op in value.find(Op))
+    # Under a condition on position, a reduction could no longer guard its own loads alike.
+    conditional = any(
+        op.name == "select" and not op.args[0].find(Read) and op.find(Reduce)
+        for op in value.find(Op)
+    )
     return None if reduces and conditional else value
 
 

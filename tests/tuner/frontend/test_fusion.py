@@ -255,3 +255,18 @@ def test_attention_with_a_batch_and_an_old_softmax_is_fused():
     weights = net("Softmax", net("MatMul", q, k), axis=3)
     (step,) = steps_of(net.model(opset=11, y=net("MatMul", weights, v)))
     assert step.startswith("attention")
+
+
+@pytest.mark.parametrize("target", ["gfx942", "gfx1100"])
+def test_pytorchs_guard_against_fully_masked_rows_stays_in_fused_attention(target):
+    net = models.Builder()
+    q, k, v, mask = (net.input(name, [2, 3, 16, 16]) for name in "qkvm")
+    weights = net("Softmax", net("Add", net("MatMul", q, k), mask))
+    safe = net("Where", net("IsNaN", weights), net.constant(np.float32(0)), weights)
+    model = net.model(y=net("MatMul", safe, v))
+    (step,) = steps_of(model)
+    inputs = models.random_inputs(model)
+    inputs["m"][1, :, 5] = inputs["m"][0, 0, :, 3:] = -np.inf
+    results = run_model(model, inputs, target)
+    assert step.startswith("attention") and not results["y"][1, :, 5].any()
+    models.assert_close(results, models.onnx_runtime(model, inputs))
