@@ -62,7 +62,7 @@ def _spend(job: "Job", log: Log, run: Run, context: Context) -> Report:
             next_report = time.monotonic() + REPORT_INTERVAL_S
 
     context.listener.started(run.id)
-    if not job.options.schedules or run.budget != Budget():
+    if not job.options.schedules:
         return report_of(log, job.spend(log, run, context.started, tick))
     job.solve_every_task(log, run)
     wanted = {hint.task: (hint.strategy, hint.knobs) for hint in job.hints}
@@ -130,12 +130,16 @@ def is_current(run: Run, model: "Model") -> bool:
 
 
 def _reopen(
-    log: Log, run: Run, model: "Model", crew: Crew, listener: Listener
+    log: Log, run: Run, model: "Model", crew: Crew, listener: Listener, rebuilding: bool = False
 ) -> "tuple[Job, Run]":
     """The job of a stored run; under a new run, if its records no longer hold here."""
     from tuner.job.job import Job
 
-    options = Options(**run.options)
+    options, why = Options(**run.options), "the compiler or the GPU has changed since this run"
+    if options.schedules and not rebuilding:
+        # Or a later rebuild of that file would give what is found now.
+        options = replace(options, schedules=None)
+        why = "this run was a rebuild, which only `tune --schedules` repeats"
     postings = _post(crew, options.device) if run.setup.measured else []
     gpu = options.capped(postings[0][1].gpu) if postings else Gpu.from_json(run.setup.gpu)
     if gpu.arch.name != run.setup.arch:
@@ -146,7 +150,7 @@ def _reopen(
     job.hints = list(log.winners(run).values())
     if is_current(run, model) and job.setup.key == run.setup.key:
         return job, run
-    listener.note("the compiler or the GPU has changed since this run: its winners are tried again")
+    listener.note(f"{why}: its winners are tried again")
     trials, seconds = log.spent(run)
     left = Budget(
         None if run.budget.trials is None else max(run.budget.trials - trials, len(job.spaces)),
@@ -158,17 +162,24 @@ def _reopen(
 def resume(
     number: int | None, more: Budget, context: Context, schedules: str | None = None
 ) -> Report:
-    with (
-        using_log(context.log) as log,
-        context.crew((run := log.run(number)).setup.measured) as crew,
-    ):
-        from tuner.job.model import reread_model
+    """`schedules` is the file that the run began from, where that is known."""
+    with using_log(context.log) as log:
+        run = log.run(number)
+        adds_nothing = more == run.budget == Budget()
+        if run.options["schedules"] and run.stopped and adds_nothing:
+            return report_of(log, run)
+        with context.crew(run.setup.measured) as crew:
+            from tuner.job.model import reread_model
 
-        job, run = _reopen(log, run, reread_model(run).without_weights(), crew, context.listener)
-        if schedules is not None:
-            job.hints = read_schedules(Path(schedules)).winners
-        run = replace(run, budget=extended(run.budget, log.spent(run), more), stopped=None)
-        return _spend(job, log, log.update_run(run), context)
+            model, rebuilding = (
+                reread_model(run).without_weights(),
+                bool(schedules) and adds_nothing,
+            )
+            job, run = _reopen(log, run, model, crew, context.listener, rebuilding)
+            if schedules is not None:
+                job.hints = read_schedules(Path(schedules)).winners
+            run = replace(run, budget=extended(run.budget, log.spent(run), more), stopped=None)
+            return _spend(job, log, log.update_run(run), context)
 
 
 def export(folder: Path, number: int | None, context: Context) -> Report:

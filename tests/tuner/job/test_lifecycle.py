@@ -192,6 +192,9 @@ def test_with_no_budget_a_run_stops_by_itself_and_says_why(tuned):
 
 def test_a_rebuild_gives_the_files_schedules_though_the_log_has_faster_ones(copied):
     slow = copied.json(*TUNE, "--strategy", "tiled", "--trials", 5, "--export", "slow")
+    rebuilt = copied.json("tune", "model.onnx", "--schedules", "slow/schedules.json")
+    assert copied.json("resume") == rebuilt
+    assert copied.json("resume", "--trials", 6)["latency_us"] < rebuilt["latency_us"]
     copied("tune", "model.onnx", "--schedules", "slow/schedules.json")
     assert [t["knobs"] for t in copied.json("show")["tasks"]] == [t["knobs"] for t in slow["tasks"]]
     other = "--schedules", "slow/schedules.json"
