@@ -75,8 +75,8 @@ class Queue:
     def with_key(self, key: str) -> QueuedJob | None:
         return next(iter(self._where(jobs.c.key == key)), None)
 
-    def latest(self, limit: int, before: int | None = None) -> list[QueuedJob]:
-        return self._where(*[] if before is None else [jobs.c.id < before], limit=limit)
+    def latest(self, limit: int, before: int) -> list[QueuedJob]:
+        return self._where(jobs.c.id < before, limit=limit)
 
     def of_runs(self, runs: Sequence[int]) -> dict[int | None, QueuedJob]:
         return {job.run: job for job in self._where(jobs.c.run.in_(runs))}

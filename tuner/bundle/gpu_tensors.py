@@ -10,7 +10,7 @@ from tuner.measure.hip import loaded_libraries
 if TYPE_CHECKING:
     from tuner.bundle.runtime import GpuModel
 
-_DLPACK_GPUS = {2: "cuda", 10: "hip"}
+_DLPACK_GPUS = 2, 10  # kDLCUDA, kDLROCM
 _ALIGNMENT = 16
 
 

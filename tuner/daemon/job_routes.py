@@ -11,6 +11,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field
 
 from logs.jobs import UNFINISHED, JobStatus
+from logs.records import Budget
 from tuner.daemon import views
 from tuner.daemon.service import Service, Submission
 from tuner.daemon.sharing import SharedReads
@@ -28,6 +29,9 @@ class BudgetFields(BaseModel):
     model_config = ConfigDict(extra="forbid")
     trials: int | None = None
     time: Text | None = Field(default=None, examples=["90s", "5m"])
+
+    def budget(self) -> Budget:
+        return budget_of(self.trials, parse_seconds(self.time))
 
 
 class JobForm(BudgetFields):
@@ -60,7 +64,7 @@ class JobForm(BudgetFields):
         return Submission(
             "".join(filter(str.isprintable, name))[:200],
             Options(self.target or None, self.device or None, parse_shapes(self.shape), **choices),
-            budget_of(self.trials, parse_seconds(self.time)),
+            self.budget(),
             weights=[(upload.filename or "", upload.file) for upload in self.weights],
             key=self.key or uuid.uuid4().hex,
             **files,
@@ -97,8 +101,7 @@ def job_routes(service: Service, reads: SharedReads, is_stopping: Callable[[], b
     @router.post("/{job}/resume")
     def resume(job: Number, more: Annotated[BudgetFields | None, Body()] = None) -> JobStatus:
         """Queues a job that has ended again; a budget adds to its own."""
-        more = more or BudgetFields()
-        return service.resume(job, budget_of(more.trials, parse_seconds(more.time)))
+        return service.resume(job, (more or BudgetFields()).budget())
 
     @router.get("/{job}/events", response_class=StreamingResponse)
     async def follow(job: Number) -> StreamingResponse:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from hwparams.occupancy import ceil_div
 from strategies.tasks.expression import TRUE, Const, Op, apply, both, within
 from strategies.tasks.index import Axis, Index, as_index
 from strategies.tasks.node import Node
@@ -87,7 +88,7 @@ def _phase_weights(weights: Tensor, attributes: ConvolutionAttributes) -> Tensor
     channels, columns, *kernel = weights.shape
     strides, dilations, groups = attributes.strides, attributes.dilations, attributes.groups
     spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    sizes = [-(-span // stride) for span, stride in zip(spans, strides, strict=True)]
+    sizes = [ceil_div(span, stride) for span, stride in zip(spans, strides, strict=True)]
     axes = fresh_axes([groups * math.prod(strides) * columns, channels // groups, *sizes])
     rest, column = divmod(axes[0].index, columns)
     inside: Node = TRUE

@@ -148,13 +148,10 @@ def import_model(
         else:
             inputs.append(Tensor(axes, dtype, "input", name=name))
             walker.values[parameter] = inputs[-1]
-    for block in main.body.blocks:
-        for binding in block.bindings:
-            try:
-                walker.values[binding.var] = walker.value(binding.value)
-            except UnsupportedError as error:
-                raise UnnamedImportError(f"it needs {error}") from error
     try:
+        for block in main.body.blocks:
+            for binding in block.bindings:
+                walker.values[binding.var] = walker.value(binding.value)
         outputs = walker.value(main.body.body)
     except UnsupportedError as error:
         raise UnnamedImportError(f"it needs {error}") from error
