@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tuner.errors import GfxtuneError, InputError
 from tuner.job.listener import Listener
@@ -51,6 +51,7 @@ def tune(
     target: StrPath | None = None,
     device: str | int | None = None,
     shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
+    inputs: StrPath | Mapping[str, Any] | None = None,
     dtype: str | None = None,
     max_threads: int | None = None,
     trials: int | None = None,
@@ -62,10 +63,12 @@ def tune(
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
 ) -> Report:
-    """Tunes an ONNX file or a built-in model: by estimate for `target`, or else on `device`."""
+    """Tunes an ONNX file or a built-in model: by estimate for `target`, or else on `device`.
+    `inputs` are real ones, by name or in an .npz file, for the shapes, checks and precision."""
     started = time.monotonic()  # The imports count against the budget too.
     from tuner.job import lifecycle
     from tuner.job.options import Options, budget_of
+    from tuner.job.sample import Sample
 
     options = Options.of(
         target=target,
@@ -78,7 +81,8 @@ def tune(
         schedules=schedules,
     )
     context = lifecycle.Context(log, listener or Listener(), ray, started)
-    return lifecycle.tune(str(model), options, budget_of(trials, time_s), context)
+    sample = None if inputs is None else Sample.of(inputs)
+    return lifecycle.tune(str(model), options, budget_of(trials, time_s), context, sample)
 
 
 def resume(

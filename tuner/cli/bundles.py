@@ -1,8 +1,7 @@
 """The commands that work on a bundle."""
 
-import zipfile
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -14,26 +13,6 @@ from tuner.errors import InputError
 BundleArgument = Annotated[Path, Argument(metavar="DIR", help="An exported bundle.")]
 
 
-def _read_arrays(path: Path) -> dict[str, Any]:
-    import numpy as np
-
-    try:
-        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as arrays:
-            return dict(arrays)
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"cannot read {path} as an .npz file of named arrays: {error}") from error
-
-
-def _write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    """`numpy.savez` would take an output named "file" for its own parameter."""
-    import numpy as np
-
-    with zipfile.ZipFile(path, "w") as archive:
-        for name, array in arrays.items():
-            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array)
-
-
 def run(
     folder: BundleArgument,
     inputs: Annotated[Path, Option(metavar="in.npz", help="Arrays named as in the ONNX model.")],
@@ -42,18 +21,19 @@ def run(
     device: opt.Device = None,
 ) -> None:
     """Run a bundle once. In .npz files, which have no bf16, such arrays are float32."""
+    from tuner.arrays import read_arrays, write_arrays
+
     if outputs.resolve() == inputs.resolve():
         raise InputError(f"--outputs would overwrite the inputs, {inputs}")
     if not outputs.parent.is_dir():
         raise InputError(f"the folder of {outputs} does not exist")
-    arrays, model = _read_arrays(inputs), tuner.load(folder, device=device, cpu=cpu)
+    arrays, model = read_arrays(inputs), tuner.load(folder, device=device, cpu=cpu)
     in_bf16 = {name for name, entry in model.manifest.buffers.items() if entry.dtype == "bfloat16"}
     for name in in_bf16 & set(arrays):
         arrays[name] = (
             arrays[name].astype("bfloat16") if arrays[name].dtype == "f" else arrays[name]
         )
-    results = model(**arrays)
-    _write_arrays(outputs, {n: a.astype("f") if n in in_bf16 else a for n, a in results.items()})
+    write_arrays(outputs, model(**arrays))
 
 
 def bench(

@@ -33,6 +33,10 @@ Shapes = Annotated[
         help="Binds symbolic dimensions; repeat it for several batch sizes.",
     ),
 ]
+Inputs = Annotated[
+    Path | None,
+    Option(metavar="sample.npz", help="Real inputs: for shapes, checks and precision."),
+]
 Dtype = Annotated[str | None, Option(metavar="fp16|bf16", help="Lowers the precision.")]
 MaxThreads = Annotated[int | None, Option(metavar="N", help="Caps the workgroup.")]
 Trials = Annotated[int | None, Option(metavar="N", help="A budget of trials, over all tasks.")]

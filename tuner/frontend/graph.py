@@ -25,6 +25,24 @@ class Port:
 
 
 @dataclass(frozen=True)
+class IndexCheck:
+    """A call is an error unless every element of `buffer` lies in low..high, both included.
+
+    The buffer is an input of the model that indexes a table. For an index that the model computes,
+    it is one int32 that a step writes: 0 if every index was inside the table.
+    """
+
+    buffer: str
+    low: int
+    high: int
+    inputs: tuple[str, ...]
+    """The model's inputs that the index comes from."""
+    layer: str
+    extent: int
+    """The length of the table."""
+
+
+@dataclass(frozen=True)
 class Step:
     task: Task
     buffers: dict[str, str]
@@ -79,6 +97,7 @@ class Graph:
     inputs: dict[str, Port]
     outputs: dict[str, Port]
     steps: list[Step]
+    index_checks: list[IndexCheck] = field(default_factory=list)
 
     @property
     def tasks(self) -> dict[Task, int]:

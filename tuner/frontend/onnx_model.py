@@ -135,12 +135,20 @@ def _text(shape: Sequence[int | str]) -> str:
     return "x".join(map(str, shape)) or "scalar"
 
 
-def bind_shapes(
-    model: onnx.ModelProto, given: Mapping[str, Sequence[int]]
-) -> tuple[dict[str, tuple[int, ...]], list[str]]:
-    """The shape of each input, and a note for each that had to be assumed."""
+def inputs_of(model: onnx.ModelProto) -> list[onnx.ValueInfoProto]:
+    """Older models list their weights as inputs too."""
     weights = {initializer.name for initializer in model.graph.initializer}
-    values = {value.name: value for value in model.graph.input if value.name not in weights}
+    return [value for value in model.graph.input if value.name not in weights]
+
+
+def bind_shapes(
+    model: onnx.ModelProto,
+    given: Mapping[str, Sequence[int]],
+    sampled: Mapping[str, Sequence[int]] | None = None,
+) -> tuple[dict[str, tuple[int, ...]], list[str]]:
+    """The shape of each input, and a note for each that had to be assumed. The shapes of a
+    sample, which must fit the model, settle the sizes that `given` leaves open."""
+    values = {value.name: value for value in inputs_of(model)}
     declared = {name: _declared(value) for name, value in values.items()}
     symbols: dict[int | str, int] = {}
     for name, shape in given.items():
@@ -159,6 +167,9 @@ def bind_shapes(
         for symbol, extent in pairs:
             if symbol != "?" and symbols.setdefault(symbol, extent) != extent:
                 raise InputError(f"{symbol!r} cannot be both {symbols[symbol]} and {extent}")
+    for name, shape in (sampled or {}).items():
+        settled = dict(enumerate(symbols.get(d or "?") for d in declared[name]))
+        given = {name: [settled.get(n) or extent for n, extent in enumerate(shape)], **given}
     shapes, notes, open_shapes = {}, [], []
     for name in declared:
         dims = [symbols.get(d, d) for d in given.get(name, declared[name])]

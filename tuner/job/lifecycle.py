@@ -23,6 +23,7 @@ from tuner.measure.station import Posting
 if TYPE_CHECKING:
     from tuner.job.job import Job
     from tuner.job.model import Model
+    from tuner.job.sample import Sample
 
 REPORT_INTERVAL_S = 0.5
 
@@ -81,7 +82,12 @@ def _refuse_unrelated(schedules: Schedules, job: "Job") -> None:
 
 
 def _new_job(
-    model: str, options: Options, target: Gpu | None, crew: Crew, listener: Listener
+    source: str,
+    options: Options,
+    sample: "Sample | None",
+    target: Gpu | None,
+    crew: Crew,
+    listener: Listener,
 ) -> "Job":
     postings = [] if target else _post(crew, options.device)
     gpu = options.capped(target or postings[0][1].gpu)
@@ -99,19 +105,20 @@ def _new_job(
     from tuner.job.model import read_model
 
     require_strategy(options)
-    return Job(
-        read_model(model, options, gpu, listener.note), options, gpu, postings, crew.compilers
-    )
+    model, options = read_model(source, options, gpu, listener.note, sample)
+    return Job(model, options, gpu, postings, crew.compilers)
 
 
-def tune(model: str, options: Options, budget: Budget, context: Context) -> Report:
+def tune(
+    model: str, options: Options, budget: Budget, context: Context, sample: "Sample | None" = None
+) -> Report:
     schedules = None if options.schedules is None else read_schedules(Path(options.schedules))
     if schedules:
         digest = schedules.digest if budget == Budget() else None
         options = replace(schedules.completing(options) if digest else options, schedules=digest)
     target = None if options.target is None else resolve_target(options.target)
     with context.crew(measuring=target is None) as crew:
-        job = _new_job(model, options, target, crew, context.listener)
+        job = _new_job(model, options, sample, target, crew, context.listener)
         if schedules:
             job.hints = schedules.winners
             if options.schedules:

@@ -19,6 +19,7 @@ from tuner.frontend.graph import Graph, with_distinct_names
 from tuner.frontend.onnx_model import bind_variants, fingerprint, is_builtin, open_model
 from tuner.frontend.pipeline import build_graph, require_right
 from tuner.job.options import DTYPE_NAMES, Options
+from tuner.job.sample import Sample
 
 
 @dataclass(frozen=True)
@@ -67,15 +68,24 @@ def _require_room(graphs: list[Graph], gpu: Gpu) -> None:
             )
 
 
-def read_model(source: str, options: Options, gpu: Gpu, note: Callable[[str], None]) -> Model:
+def read_model(
+    source: str,
+    options: Options,
+    gpu: Gpu,
+    note: Callable[[str], None],
+    sample: Sample | None = None,
+) -> tuple[Model, Options]:
+    """The checked model, and the options with which `reread_model` gives it again."""
     model = open_model(source)
+    if sample:
+        options = sample.completing(options, model)
     imported = _imported(model, options, note)
     graphs = _finished(imported, options)
     _require_room(graphs, gpu)
     file = None if is_builtin(source) else source
     for graph in imported:
         require_right(model, graph, file)
-    return Model(str(Path(file).resolve()) if file else source, fingerprint(model), graphs)
+    return Model(str(Path(file).resolve()) if file else source, fingerprint(model), graphs), options
 
 
 def reread_model(run: Run) -> Model:

@@ -30,6 +30,8 @@ class Options:
     seed: int = 0
     schedules: str | None = None
     """A file to start from. A run stores only its hash, and only if it rebuilds it."""
+    sample_sha256: str | None = None
+    """Of the real inputs that the model was checked on."""
 
     def __post_init__(self) -> None:
         if self.target is not None and self.device is not None:

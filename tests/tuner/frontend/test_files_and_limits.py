@@ -19,7 +19,7 @@ from tuner.measure.emulator.machine import UNWRITTEN, Argument, CpuKernel
 
 
 def read(path, gpu=None, **options):
-    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)
+    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)[0]
 
 
 def with_weights_in(location, folder, dims=(4, 4)):
