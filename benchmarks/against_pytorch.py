@@ -90,7 +90,7 @@ def print_layers(path: Path, log: Path, dtype: str, with_peer: bool) -> None:
     with open_log(log) as opened:
         evicted_bytes = opened.run().setup.evicted_bytes
     model = onnx.load(path)
-    tasks = default_graph(model).with_floats_as(DTYPE_NAMES[dtype]).tasks
+    tasks = default_graph(model, DTYPE_NAMES[dtype]).tasks
     print(f"{'task':44} {'n':>2} {'us':>7} {'roofline':>8} {'peer':>7} {'ratio':>5}  strategy")
     for task, line in zip(tasks, tuner.show(log=log).tasks, strict=True):
         ours, theirs = (

@@ -24,7 +24,7 @@ import tuner
 from strategies.tasks.dtypes import DTYPES, Array
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
-from tuner.frontend.pipeline import default_graph, require_right
+from tuner.frontend.verification import verified_graph
 
 CASES_A_MODEL = 60
 _BOUND_WHOLE = {"ConstantOfShape", "Range"}
@@ -88,7 +88,7 @@ def cases() -> Iterator[Case]:
 
 def refusal(case: Case) -> str | None:
     try:
-        require_right(case.model, default_graph(case.model))
+        verified_graph(case.model)
     except tuner.InputError as error:
         return str(error)
     return None

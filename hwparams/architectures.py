@@ -41,6 +41,8 @@ class Architecture:
     fast_fma: bool = True
     """Without it, only the multiply-add that flushes subnormals runs at full rate."""
     has_dot2: bool = False
+    matrix_flushes_subnormals: bool = False
+    """In 16-bit operands."""
     cus_per_chiplet: int = 0
     """Where each chiplet has its own L2."""
     max_prefetch: int = 1
@@ -78,7 +80,7 @@ ARCHITECTURES = {
         replace(_GCN, name="gfx803", fast_fma=False),
         _GCN,
         *(replace(_GCN, name=name, has_dot2=True) for name in ("gfx906", "gfx908")),
-        _CDNA2,
+        replace(_CDNA2, matrix_flushes_subnormals=True),
         replace(_CDNA2, name="gfx942", cus_per_chiplet=38),
         replace(
             _CDNA2, name="gfx950", lds_bytes=160 * KIB, lds_bytes_per_clock=256, cus_per_chiplet=32

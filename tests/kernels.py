@@ -6,9 +6,9 @@ from hwparams.products import find_product
 from strategies.registry import STRATEGIES
 from strategies.tasks.dtypes import DTYPES
 from tests.models import graph_of
+from tuner.checking.problems import pack_weight
 from tuner.compiler.pipeline import compile_candidate
 from tuner.errors import TrialError
-from tuner.measure.checking import pack_weight
 from tuner.measure.emulator.machine import Argument, CpuKernel
 from tuner.search.candidates import Candidates
 
@@ -70,7 +70,7 @@ def run_model(model, inputs, target="gfx942", dtype=None, strategy=None, random=
     memory = {port.buffer: inputs[name].ravel() for name, port in graph.inputs.items()}
     for step in graph.steps:
         choice, compiled = compiled_choice(step.task, gpu, strategy, random, **knobs)
-        arrays = {name: make() for name, make in step.constants.items()}
+        arrays = step.weights()
         arrays |= {name: memory[buffer] for name, buffer in step.buffers.items() if name != "out"}
         memory[step.buffers["out"]] = execute(step.task, gpu, choice, compiled, arrays)
         used.add(choice.strategy)

@@ -83,8 +83,7 @@ def small_network(batch=1, seed=0):
 
 
 def graph_of(model, dtype=None):
-    graph = default_graph(model)
-    return graph.with_floats_as(dtype) if dtype else graph
+    return default_graph(model, dtype)
 
 
 def main_task(model, dtype=None):

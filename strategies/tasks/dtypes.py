@@ -23,5 +23,11 @@ def kind_of(dtype: str) -> str:
     return "bool" if dtype == "bool" else "int64"
 
 
+def stored_as(values: Array, dtype: str) -> Array:
+    """What memory of that type would hold; a value that is too large becomes infinite."""
+    with np.errstate(all="ignore"):
+        return values.astype(DTYPES[dtype], copy=False)
+
+
 def itemsize(dtype: str) -> int:
     return DTYPES[dtype].itemsize

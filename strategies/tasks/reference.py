@@ -2,16 +2,17 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strategies.tasks.dtypes import DTYPES, Array, kind_of
+from strategies.tasks.dtypes import DTYPES, Array, kind_of, stored_as
 from strategies.tasks.expression import TRUE, Accumulator, Const, Load, Lookup, Op, Reduce, Within
 from strategies.tasks.index import Axis, Clamp, Index, Quotient, Remainder, Xor, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Attention, Body, LoopNest, SafeAttention
+from strategies.tasks.task import Attention, Body, Contraction, LoopNest, SafeAttention
 
 
 def _erf(x: Array) -> Any:
@@ -51,16 +52,39 @@ _COMBINERS: dict[str, np.ufunc] = {
     "max": np.maximum,
     "min": np.minimum,
 }
-_PRECISE = {"float32": np.float64, "int64": np.int64, "bool": np.bool_}
 
 
-class _Grid:
+@dataclass(frozen=True)
+class Arithmetic:
+    """By default as exact as NumPy can be. Otherwise, nearer to what the kernels do."""
+
+    floats: type[np.floating[Any]] = np.float64
+    round_operand: Callable[[Array], Array] = lambda operand: operand
+    """Applied to what a contraction multiplies."""
+
+
+EXACT = Arithmetic()
+
+
+def _masks(value: Node) -> bool:
+    """A mask's constant swallows a score, or overflows, in fp32 where it would not in float64."""
+    return value.kind == "float32" and any(abs(c.value) > 1e6 for c in value.find(Const))
+
+
+class Grid:
     """Evaluates expressions at all points at once; each axis is one NumPy dimension."""
 
-    def __init__(self, axes: Sequence[Axis], arrays: Mapping[str, Array]) -> None:
+    def __init__(self, axes: Sequence[Axis], arrays: Mapping[str, Array], floats: Any) -> None:
+        self.types = {"float32": floats, "int64": np.int64, "bool": np.bool_}
         self.axes = [axis for axis in dict.fromkeys(axes) if axis.extent > 1]
         self.arrays = arrays
         self.known: dict[Node, Any] = {}
+
+    def given(self, values: dict[Node, Any]) -> "Grid":
+        """The same points and buffers, with other values for some nodes."""
+        grid = Grid(self.axes, self.arrays, self.types["float32"])
+        grid.known |= values
+        return grid
 
     def shape(self, axes: Sequence[Axis]) -> list[int]:
         return [axis.extent if axis in axes else 1 for axis in self.axes]
@@ -68,7 +92,7 @@ class _Grid:
     def __getitem__(self, node: Node) -> Any:
         if node not in self.known:
             with np.errstate(all="ignore"):
-                self.known[node] = np.asarray(self._compute(node), _PRECISE[node.kind])
+                self.known[node] = np.asarray(self._compute(node), self.types[node.kind])
         return self.known[node]
 
     def _compute(self, node: Node) -> Any:
@@ -92,14 +116,18 @@ class _Grid:
             case Load():
                 return self.gather(node)
             case Op("cast", (operand,), dtype):
-                via = self[operand].astype(_PRECISE[kind_of(dtype)])
+                via = self[operand].astype(self.types[kind_of(dtype)])
                 return via if dtype == "float32" else via.astype(DTYPES[dtype])
+            case Op("add" | "sub" | "mul" as name, args) if _masks(node):
+                return stored_as(np.asarray(FUNCTIONS[name](*(self[a] for a in args))), "float32")
             case Op(name, args):
                 return FUNCTIONS[name](*(self[arg] for arg in args))
             case Reduce(combine, axes, body):
-                terms = self[body] + np.zeros(self.shape(axes), self[body].dtype)
+                shape = np.broadcast_shapes(self[body].shape, self.shape(axes))
+                values = np.broadcast_to(self[body], shape)
                 over = tuple(self.axes.index(axis) for axis in axes if axis.extent > 1)
-                return _COMBINERS[combine].reduce(terms, over, keepdims=True)
+                summed_as = np.float64 if node.kind == "float32" else None
+                return _COMBINERS[combine].reduce(values, over, summed_as, keepdims=True)
         raise TypeError(f"cannot evaluate {node}")
 
     def gather(self, load: Load) -> Any:
@@ -128,10 +156,15 @@ class _Grid:
         return output
 
 
-def _operand(load: Load, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, Array]) -> Array:
-    grid = _Grid([axis for group in groups for axis in group], arrays)
+def _operand(
+    load: Load, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, Array], how: Arithmetic
+) -> Array:
+    # Before a convolution's image is unfolded, there is less to convert.
+    flat = how.round_operand(arrays[load.buffer]).astype(how.floats, copy=False)
+    arrays = {**arrays, load.buffer: flat}
+    grid = Grid([axis for group in groups for axis in group], arrays, how.floats)
     dense = np.broadcast_to(grid.gather(load), grid.shape(grid.axes))
-    return dense.astype(np.float64, order="C").reshape([volume(group) for group in groups])
+    return np.ascontiguousarray(dense).reshape([volume(group) for group in groups])
 
 
 def working_bytes(body: Body) -> int:
@@ -145,23 +178,68 @@ def working_bytes(body: Body) -> int:
     return 16 * batch * max(rows * depth, depth * columns, rows * columns)
 
 
-def evaluate(body: Body, arrays: Mapping[str, Array]) -> Array:
-    """The flat output, from flat inputs. A plain copy keeps its type; all else is widened."""
-    if isinstance(body, LoopNest):
-        reduced = [axis for reduction in body.value.find(Reduce) for axis in reduction.axes]
-        grid = _Grid([*body.axes, *reduced], arrays)
-        value = grid.gather(body.value) if isinstance(body.value, Load) else grid[body.value]
-        return grid.scatter(value, body.store, body.axes)
-    if isinstance(body, Attention):
-        scores = evaluate(body.scores, arrays).reshape(-1, body.scores.column.extent)
-        with np.errstate(invalid="ignore"):
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-        weights /= weights.sum(axis=1, keepdims=True)
-        if isinstance(body, SafeAttention):
-            weights[np.isnan(weights)] = 0
-        return evaluate(body.mix, {**arrays, body.mix.left.buffer: weights.ravel()})
-    left = _operand(body.left, (body.batch, body.rows, body.depth), arrays)
-    right = _operand(body.right, (body.batch, body.depth, (body.column,)), arrays)
-    grid = _Grid([*body.batch, *body.rows, body.column], arrays)
-    grid.known[Accumulator()] = (left @ right).reshape(grid.shape(grid.axes))
-    return grid.scatter(grid[body.epilogue], body.store, grid.axes)
+@dataclass(frozen=True)
+class Evaluation:
+    """A task whose products are worked out. What is left is output[store] = value."""
+
+    grid: Grid
+    value: Node
+    store: Index
+    axes: Sequence[Axis]
+    attention_peak: Array | None = None
+
+    @staticmethod
+    def of(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> "Evaluation":
+        if isinstance(body, LoopNest):
+            reduced = [axis for reduction in body.value.find(Reduce) for axis in reduction.axes]
+            grid = Grid([*body.axes, *reduced], arrays, how.floats)
+            return Evaluation(grid, body.value, body.store, body.axes)
+        if isinstance(body, Attention):
+            return _attention(body, arrays, how)
+        left = _operand(body.left, (body.batch, body.rows, body.depth), arrays, how)
+        return _product(body, left, arrays, how)
+
+    @property
+    def softmax_peaks(self) -> list[Array]:
+        """For each softmax in the task, the largest score of the row at each point."""
+        if self.attention_peak is not None:
+            return [self.attention_peak]
+        exponentials = [op for op in self.value.find(Op) if op.name == "exp"]
+        reductions = {reduction for op in exponentials for reduction in op.find(Reduce)}
+        return [self.grid[reduction] for reduction in reductions if reduction.combine == "max"]
+
+    def flat(self, values: Array | None = None) -> Array:
+        """The output, or other values laid out like it. A plain copy keeps its type."""
+        if values is None:
+            value = self.value
+            values = self.grid.gather(value) if isinstance(value, Load) else self.grid[value]
+        return self.grid.scatter(values, self.store, self.axes)
+
+
+def _product(
+    body: Contraction, left: Array, arrays: Mapping[str, Array], how: Arithmetic
+) -> Evaluation:
+    right = _operand(body.right, (body.batch, body.depth, (body.column,)), arrays, how)
+    grid = Grid([*body.batch, *body.rows, body.column], arrays, how.floats)
+    with np.errstate(all="ignore"):
+        grid.known[Accumulator()] = (left @ right).reshape(grid.shape(grid.axes))
+    return Evaluation(grid, body.epilogue, body.store, grid.axes)
+
+
+def _attention(body: Attention, arrays: Mapping[str, Array], how: Arithmetic) -> Evaluation:
+    batch, rows, _, keys = body.mix.sizes
+    scores = evaluate(body.scores, arrays, how).reshape(batch, rows, keys)
+    peak = scores.max(axis=2, keepdims=True)
+    with np.errstate(all="ignore"):
+        weights = np.exp(np.subtract(scores, peak, out=scores), out=scores)
+        weights /= weights.sum(axis=2, keepdims=True)
+    if isinstance(body, SafeAttention):
+        weights[np.isnan(weights)] = 0
+    mixed = _product(body.mix, weights, arrays, how)
+    shape = mixed.grid.shape([*body.mix.batch, *body.mix.rows])
+    return replace(mixed, attention_peak=peak.reshape(shape))
+
+
+def evaluate(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> Array:
+    """The flat output, from flat inputs."""
+    return Evaluation.of(body, arrays, how).flat()

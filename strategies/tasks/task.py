@@ -172,6 +172,17 @@ class Task:
         return loaded_bytes(*self.body.operands) + self.output.bytes
 
     @property
+    def precision(self) -> str:
+        """The type that it multiplies in: a kernel may round all its operands to this."""
+        return self.contractions[-1].right.dtype if self.contractions else "float32"
+
+    @property
+    def operands(self) -> list[str]:
+        """The buffers that it multiplies."""
+        loads = (load for body in self.contractions for load in (body.left, body.right))
+        return list(dict.fromkeys(x.buffer for x in loads if x.buffer in self.buffers))
+
+    @property
     def contractions(self) -> tuple[Contraction, ...]:
         if isinstance(self.body, Attention):
             return self.body.scores, self.body.mix

@@ -15,6 +15,8 @@ from strategies.tasks.index import as_index
 from tests.kernels import compiled_choice
 from tuner.frontend.builtin import resnet
 from tuner.frontend.pipeline import build_graph
+from tuner.frontend.precision import lowered
+from tuner.frontend.source import source_of
 
 LAYERS = (
     "conv3x3_16x56x56_64to64_add_relu",
@@ -25,8 +27,8 @@ LAYERS = (
 
 @cache
 def tasks(dtype):
-    graph = build_graph(resnet(), {"input": (16, 3, 224, 224)})
-    return {task.name: task for task in (graph.with_floats_as(dtype) if dtype else graph).tasks}
+    graph = build_graph(source_of(resnet()), {"input": (16, 3, 224, 224)})
+    return {task.name: task for task in lowered(graph, dtype).tasks}
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -25,12 +25,14 @@ from strategies.tasks.task import Task
 from tuner.bundle.folder import replacing
 from tuner.bundle.manifest import FORMAT, MANIFEST, BufferEntry, Launch, Manifest
 from tuner.bundle.schedules import schedules_json
+from tuner.checking.comparison import SELF_CHECK_TOLERANCES, coarsest
+from tuner.checking.problems import pack_weight
 from tuner.compiler.binary import Binary, Compiled
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
 from tuner.compiler.utilities import compile_signal
 from tuner.errors import InputError
+from tuner.frontend.example import example_inputs
 from tuner.frontend.graph import Graph, Step
-from tuner.measure.checking import model_tolerance, pack_weight
 from tuner.workers import Workers
 
 WEIGHTS, SCHEDULES, SELF_CHECK = "weights.safetensors", "schedules.json", "self-check.npz"
@@ -106,7 +108,7 @@ class _Writer:
     def add_step(self, number: int, step: Step, winner: _Winner) -> None:
         buffers = step.task.buffers | {buffer.name: buffer for buffer in winner.compiled.workspaces}
         buffers |= {name: weight.buffer for name, weight in winner.packed.items()}
-        constants, names = {name: make() for name, make in step.constants.items()}, {}
+        constants, names = step.weights(), {}
         for name in dict.fromkeys(arg for kernel in winner.compiled.kernels for arg in kernel.args):
             buffer, key = buffers[name], step.buffers.get(name, f"step{number}.{name}")
             role = "weight" if buffer.constant else "intermediate"
@@ -120,8 +122,8 @@ class _Writer:
 
     def write_self_check(self) -> None:
         """Raw bytes, since .npz has no bf16."""
-        (inputs, outputs), stream = self.graph.example, io.BytesIO()
-        arrays = [*inputs.values(), *outputs.values()]
+        inputs, stream = example_inputs(self.graph), io.BytesIO()
+        arrays = [*inputs.values(), *self.graph.evaluate(inputs).values()]
         np.savez(stream, *(np.frombuffer(array.tobytes(), np.uint8) for array in arrays))
         self.write(SELF_CHECK, stream.getvalue())
 
@@ -164,7 +166,7 @@ def _write_variant(
             weights=WEIGHTS,
             signal=writer.launch("signal", signal, "signal", {name: name for name in signal.args}),
             self_check=SELF_CHECK,
-            tolerance=model_tolerance(graph.dtypes),
+            tolerance=coarsest(SELF_CHECK_TOLERANCES, graph.dtypes),
             files=writer.files,
         )
         (staged / MANIFEST).write_text(manifest.to_json())

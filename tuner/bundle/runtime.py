@@ -11,8 +11,8 @@ from typing import Any, cast
 from tuner.bundle.arena import plan_arena
 from tuner.bundle.gpu_tensors import TensorCall, is_on_gpu
 from tuner.bundle.manifest import Bundle, Launch
+from tuner.checking.comparison import model_mismatch
 from tuner.errors import GfxtuneError, InputError
-from tuner.measure.checking import model_mismatch
 from tuner.measure.devices import Device, find_devices
 from tuner.measure.driver import DriverError
 from tuner.measure.stream import Work, in_order

@@ -8,9 +8,11 @@ from pathlib import Path
 from hwparams.products import PRODUCTS
 from logs.records import Run, Trial
 from tuner.errors import InputError
+from tuner.frontend.kept import Kept
 from tuner.job.options import Options
 
 FORMAT = 1
+_DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
 def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
@@ -24,6 +26,8 @@ def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
     ]
     setup = {"arch": run.setup.arch, "gpu": run.setup.gpu["name"], "measured": run.setup.measured}
     options = {name: run.options[name] for name in ("shapes", "dtype", "max_threads")}
+    if kept := run.options.get("kept_in_fp32"):
+        options["kept_in_fp32"] = kept
     head = json.dumps({"format": FORMAT, **setup, "compiler": run.setup.compiler, **options})
     # A line a task, which makes a readable diff.
     return head[:-1] + ', "tasks": [\n' + ",\n".join(map(json.dumps, tasks)) + "\n]}\n"
@@ -50,6 +54,7 @@ class Schedules:
             shapes=given.shapes or then.shapes,
             dtype=given.dtype or then.dtype,
             max_threads=given.max_threads or then.max_threads,
+            kept_in_fp32=then.kept_in_fp32,
         )
 
 
@@ -68,7 +73,8 @@ def read_schedules(path: Path) -> Schedules:
             shapes={name: [list(map(int, shape)) for shape in given] for name, given in shapes},
             dtype=data.get("dtype"),
             max_threads=int(data.get("max_threads") or 0) or None,
+            kept_in_fp32=Kept.from_json(data.get("kept_in_fp32", {})).to_json(),
         )
         return Schedules(winners, data["arch"], options)
-    except (OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+    except _DAMAGE as error:
         raise InputError(f"cannot read {path} as a bundle's schedules.json: {error!r}") from error

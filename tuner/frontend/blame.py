@@ -2,17 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from dataclasses import replace
 
-import onnx
 from onnx import helper
 
 from tuner.errors import InputError
+from tuner.frontend.source import Source
 
 
-def _beginning(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
+def _beginning(source: Source, count: int) -> Source:
     """Its first nodes. The outputs are what those make from the inputs for later use."""
-    graph = model.graph
-    varying = {value.name for value in graph.input} - {w.name for w in graph.initializer}
+    model, graph = source.model, source.model.graph
+    varying = set(source.inputs)
     needed = {name for node in graph.node[count:] for name in node.input if name}
     needed |= {value.name for value in graph.output}
     outputs = []
@@ -21,20 +22,22 @@ def _beginning(model: onnx.ModelProto, count: int) -> onnx.ModelProto:
             varying.update(node.output)
             outputs += [helper.make_empty_tensor_value_info(n) for n in node.output if n in needed]
     part = helper.make_graph(graph.node[:count], "part", graph.input, outputs, graph.initializer)
-    return helper.make_model(part, opset_imports=model.opset_import, ir_version=model.ir_version)
+    model = helper.make_model(part, opset_imports=model.opset_import, ir_version=model.ir_version)
+    return replace(source, model=model)
 
 
-def culprit(model: onnx.ModelProto, attempt: Callable[[onnx.ModelProto], object]) -> str:
+def culprit(source: Source, attempt: Callable[[Source], object]) -> str:
     """`attempt` raises InputError for the whole model."""
 
     def fails(last: int) -> bool:
         try:
-            if (part := _beginning(model, last + 1)).graph.output:
+            if (part := _beginning(source, last + 1)).model.graph.output:
                 attempt(part)
         except InputError:
             return True
         return False
 
-    node = model.graph.node[bisect_left(range(len(model.graph.node) - 1), True, key=fails)]
+    nodes = source.model.graph.node
+    node = nodes[bisect_left(range(len(nodes) - 1), True, key=fails)]
     attributes = ", ".join(attribute.name for attribute in node.attribute)
     return f"{node.op_type}{f' (with {attributes})' * bool(attributes)} at {node.output[0]!r}"

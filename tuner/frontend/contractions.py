@@ -48,7 +48,7 @@ def _channels_last(image: Tensor) -> Tensor:
     order = (axes[0], *axes[2:], axes[1])
     # Adding zero keeps the copy from being seen through like any other view.
     copy = apply("add", value, Const(0, value.kind))
-    return Tensor(axes, image.dtype, "transpose", copy, strides=strides_in_order(axes, order))
+    return Tensor(axes, "float32", "transpose", copy, strides=strides_in_order(axes, order))
 
 
 def convolution(
@@ -73,14 +73,14 @@ def convolution(
     left = apply("select", inside, pixel, Const(0, pixel.kind))
     product = Product((group,), (batch, *places), column, (*taps, channel), left, right)
     name = "conv" + "x".join(str(tap.extent) for tap in taps)
-    grouped = Tensor((batch, *places, group, column), image.dtype, name, product)
+    grouped = Tensor((batch, *places, group, column), "float32", name, product)
     axes = fresh_axes(shape)
     coordinates = (
         axes[0].index,
         *(a.index for a in axes[2:]),
         *divmod(axes[1].index, column.extent),
     )
-    return computed(axes, image.dtype, name, Read(grouped, coordinates))
+    return computed(axes, "float32", name, Read(grouped, coordinates))
 
 
 def _phase_weights(weights: Tensor, attributes: ConvolutionAttributes) -> Tensor:
@@ -131,7 +131,7 @@ def transposed_convolution(
     channel = (group * math.prod(strides) + phase) * columns + column
     value = phases.read([axes[0].index, channel, *places])
     order = strides_in_order(axes, (axes[0], *axes[2:], axes[1]))
-    return Tensor(axes, image.dtype, "conv_transpose", value, strides=order)
+    return Tensor(axes, "float32", "conv_transpose", value, strides=order)
 
 
 def _broadcast(axes: Sequence[Axis], shape: Sequence[int]) -> list[Index]:
@@ -154,7 +154,7 @@ def matmul(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
     if (scale := left_scale * right_scale) != 1:
         axes = fresh_axes(shape)
         unscaled = matmul(left, right, shape).read([axis.index for axis in axes])
-        return computed(axes, left.dtype, "matmul", apply("mul", unscaled, Const(scale)))
+        return computed(axes, "float32", "matmul", apply("mul", unscaled, Const(scale)))
     has_rows, has_columns = len(left.shape) > 1, len(right.shape) > 1
     leading = fresh_axes(shape[: len(shape) - has_rows - has_columns])
     row, column, depth = fresh_axes(
@@ -167,4 +167,4 @@ def matmul(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
     batch = tuple(axis for axis in leading if axis in operands[1].find(Axis))
     rows = (*(axis for axis in leading if axis not in batch), row)
     axes = (*leading, *[row] * has_rows, *[column] * has_columns)
-    return Tensor(axes, left.dtype, "matmul", Product(batch, rows, column, (depth,), *operands))
+    return Tensor(axes, "float32", "matmul", Product(batch, rows, column, (depth,), *operands))

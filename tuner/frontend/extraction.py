@@ -12,7 +12,7 @@ from strategies.tasks.task import OUTPUT, Buffer, Contraction, LoopNest, Task
 from tuner.frontend.attention import fuse_attention
 from tuner.frontend.constants import tabulate, to_loads
 from tuner.frontend.fusion import Fused, fuse
-from tuner.frontend.graph import Graph, Port, Step, with_distinct_names
+from tuner.frontend.graph import Graph, Origin, Port, Step, with_distinct_names
 from tuner.frontend.tensors import Read, Tensor, fresh_axes
 
 
@@ -107,14 +107,24 @@ def _describe(fused: Fused, body: Contraction | LoopNest) -> str:
     return "_".join(parts + [name for name in operators if name != head][-2:])
 
 
-def _as_output(name: str, tensor: Tensor) -> Tensor:
+def _origin(fused: Fused) -> Origin:
+    """That of the last operator, with the layer and the type of the product if there is one."""
+    in_order = sorted(fused.operators, key=lambda tensor: tensor.serial)
+    origins = [tensor.origin for tensor in in_order if tensor.origin]
+    if not origins:
+        return Origin(str(fused.output.name), "a copy", "float32", "float32")
+    main = origins[0] if fused.product else origins[-1]
+    return replace(origins[-1], layer=main.layer, product_dtype=main.dtype)
+
+
+def as_output(name: str, tensor: Tensor, dtype: str) -> Tensor:
     """A row-major copy, which fusion then folds into the producer."""
     axes = fresh_axes(tensor.shape)
-    return Tensor(axes, tensor.dtype, "output", tensor.read([a.index for a in axes]), name=name)
+    return Tensor(axes, dtype, "output", tensor.read([a.index for a in axes]), name=name)
 
 
-def extract(inputs: list[Tensor], results: dict[str, Tensor]) -> Graph:
-    outputs = [_as_output(name, tensor) for name, tensor in results.items()]
+def extract(inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
+    """`outputs` are made by `as_output`."""
     names: dict[Tensor, str] = {}
 
     def buffer_name(tensor: Tensor) -> str:
@@ -123,6 +133,8 @@ def extract(inputs: list[Tensor], results: dict[str, Tensor]) -> Graph:
     def ports(tensors: list[Tensor]) -> dict[str, Port]:
         return {str(t.name): Port(buffer_name(t), t.dtype, t.shape) for t in tensors}
 
-    steps = [_Extractor(fused, buffer_name).step() for fused in fuse(outputs)]
+    kernels = fuse(outputs)
+    steps = [_Extractor(fused, buffer_name).step() for fused in kernels]
     steps = fuse_attention(steps, {buffer_name(tensor) for tensor in outputs})
-    return Graph(ports(inputs), ports(outputs), with_distinct_names(steps))
+    origins = {buffer_name(fused.output): _origin(fused) for fused in kernels}
+    return Graph(ports(inputs), ports(outputs), with_distinct_names(steps), origins=origins)

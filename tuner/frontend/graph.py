@@ -1,18 +1,20 @@
 """The front end's result: the model as a list of tasks over named buffers."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, count
 
+import ml_dtypes
 import numpy as np
 
-from strategies.tasks.dtypes import DTYPES, Array
-from strategies.tasks.reference import evaluate
-from strategies.tasks.task import Task
-from tuner.errors import InputError
-from tuner.measure.checking import random_array
+from strategies.tasks.dtypes import DTYPES, Array, stored_as
+from strategies.tasks.expression import Load, Op
+from strategies.tasks.reference import Arithmetic, evaluate
+from strategies.tasks.task import OUTPUT, Task
+from tuner.checking.tipping import has_steps
+from tuner.checking.uses import VALUE, Use, Uses
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,24 @@ class Port:
     buffer: str
     dtype: str
     shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where in the user's model a step's result comes from."""
+
+    tensor: str
+    """Its name there."""
+    layer: str
+    """The node that does the step's main work, as a message names it."""
+    dtype: str
+    """The float type that the file gives the result."""
+    product_dtype: str
+    """The one that it gives the step's convolution or matmul."""
+
+    @property
+    def result(self) -> str:
+        return f"the result {self.tensor!r} of {self.layer}"
 
 
 @dataclass(frozen=True)
@@ -48,39 +68,47 @@ class Step:
     buffers: dict[str, str]
     """For each buffer of the task that is not constant, the graph's buffer."""
     constants: dict[str, Callable[[], Array]] = field(repr=False)
-    """For the others, their flat contents; computed when asked for."""
+    """For the others, their flat contents before any rounding; computed when asked for."""
 
-    def lowered(self, dtype: str, kept: set[str]) -> "Step":
-        """With fp32 buffers in `dtype`, but for those named in `kept` and for small constants
-        such as biases, which would save nothing."""
-        operands = {load.buffer for c in self.task.contractions for load in (c.left, c.right)}
-        changed = {
-            name
-            for name, buffer in self.task.buffers.items()
-            if buffer.dtype == "float32"
-            and (name in operands if buffer.constant else self.buffers[name] not in kept)
-        }
-        *inputs, output = (
-            replace(buffer, dtype=dtype) if name in changed else buffer
-            for name, buffer in self.task.buffers.items()
-        )
-        body = self.task.body.with_loads(
-            lambda x: replace(x, dtype=dtype) if x.buffer in changed else x
-        )
-        constants = {
-            name: partial(_converted, make, dtype) if name in changed else make
-            for name, make in self.constants.items()
-        }
-        return Step(Task(body, tuple(inputs), output, self.task.name), self.buffers, constants)
+    @property
+    def output(self) -> str:
+        return self.buffers[OUTPUT]
+
+    @property
+    def only_multiplied(self) -> set[str]:
+        """The task's buffers that serve as operands of its products, and as nothing else."""
+        epilogues = (body.epilogue for body in self.task.contractions)
+        others = {load.buffer for epilogue in epilogues for load in epilogue.find(Load)}
+        return set(self.task.operands) - others
+
+    def weights(self) -> dict[str, Array]:
+        """The constants, in the types that the task has them in."""
+        buffers = self.task.buffers
+        return {n: stored_as(make(), buffers[n].dtype) for n, make in self.constants.items()}
+
+    def arithmetic(self, flushes_subnormals: bool = False) -> Arithmetic:
+        """That of its kernels."""
+        dtype = self.task.precision
+
+        def rounded(operand: Array) -> Array:
+            operand = stored_as(operand, dtype).astype(np.float32, copy=False)
+            if flushes_subnormals and dtype != "float32":
+                return np.where(np.abs(operand) < ml_dtypes.finfo(DTYPES[dtype]).tiny, 0, operand)
+            return operand
+
+        return Arithmetic(np.float32, rounded)
+
+    def run(self, arrays: dict[str, Array]) -> Array:
+        """Its result in NumPy, given the task's buffers that are not constant."""
+        result = evaluate(self.task.body, arrays | self.weights(), self.arithmetic())
+        return stored_as(result, self.task.output.dtype)
 
 
-def _converted(make: Callable[[], Array], dtype: str) -> Array:
-    weights = make()
-    with np.errstate(over="ignore"):
-        converted = weights.astype(DTYPES[dtype])
-    if np.isinf(converted).any() and not np.isinf(weights).any():
-        raise InputError(f"a weight of {np.abs(weights).max():.3g} is too large for {dtype}")
-    return converted
+@dataclass(frozen=True)
+class GraphUses:
+    of_buffers: dict[str, set[Use]]
+    of_products: dict[str, set[Use]]
+    """By the output of their step."""
 
 
 def with_distinct_names(steps: list[Step]) -> list[Step]:
@@ -98,6 +126,8 @@ class Graph:
     outputs: dict[str, Port]
     steps: list[Step]
     index_checks: list[IndexCheck] = field(default_factory=list)
+    origins: dict[str, Origin] = field(default_factory=dict)
+    """By the buffer that a step writes."""
 
     @property
     def tasks(self) -> dict[Task, int]:
@@ -106,7 +136,26 @@ class Graph:
 
     @property
     def dtypes(self) -> set[str]:
-        return {buffer.dtype for task in self.tasks for buffer in task.buffers.values()}
+        """All that its values are stored in, or rounded to."""
+        trees = (tree for task in self.tasks for tree in task.body.operands)
+        casts = {op.dtype for tree in trees for op in tree.find(Op)}
+        return casts | {buffer.dtype for task in self.tasks for buffer in task.buffers.values()}
+
+    @cached_property
+    def can_tip(self) -> bool:
+        """Whether a rounding error can change a result by a whole step, as before a floor."""
+        return any(has_steps(tree) for task in self.tasks for tree in task.body.operands)
+
+    @cached_property
+    def uses(self) -> GraphUses:
+        """What each buffer is used for, by its readers and by theirs."""
+        found = GraphUses(defaultdict(set), {})
+        for step in reversed(self.steps):
+            uses = Uses(step.task.body, found.of_buffers[step.output] or [VALUE])
+            found.of_products[step.output] = uses.of_product
+            for name, buffer in step.buffers.items():
+                found.of_buffers[buffer] |= uses.of_buffers[name]
+        return found
 
     @property
     def precision(self) -> str:
@@ -121,45 +170,25 @@ class Graph:
     def weight_bytes(self) -> int:
         return sum(b.bytes for step in self.steps for b in step.task.inputs if b.constant)
 
-    def with_floats_as(self, dtype: str) -> "Graph":
-        """Weights and intermediate results in a 16-bit type. The model's inputs and outputs
-        keep theirs, and kernels compute in fp32 as ever."""
-        ports = {port.buffer for port in (*self.inputs.values(), *self.outputs.values())}
-        return replace(
-            self, steps=with_distinct_names([s.lowered(dtype, ports) for s in self.steps])
-        )
-
     @property
     def least_memory_bytes(self) -> int:
         """Whatever the schedules: the weights, and the other buffers of the largest step."""
         steps = (sum(b.bytes for b in t.buffers.values() if not b.constant) for t in self.tasks)
         return self.weight_bytes + max(steps, default=0)
 
-    @cached_property
-    def example(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Seeded inputs, and their outputs. Integers are 0 or 1, which every table of tokens and
-        every mask accepts."""
-        random, inputs = np.random.default_rng(0), {}
-        for name, port in self.inputs.items():
-            values = random_array(random, port.dtype, int(np.prod(port.shape)))
-            values = (values % 2).astype(values.dtype) if "int" in port.dtype else values
-            inputs[name] = values.reshape(port.shape)
-        return inputs, self.evaluate(inputs)
-
-    def evaluate(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def evaluate(
+        self,
+        inputs: Mapping[str, Array],
+        run: Callable[[Step, dict[str, Array]], Array] = Step.run,
+    ) -> dict[str, Array]:
         """What the tasks compute, by their NumPy reference."""
         memory = {port.buffer: inputs[name].ravel() for name, port in self.inputs.items()}
         memory |= {p.buffer: np.empty(0, p.dtype) for p in self.outputs.values() if 0 in p.shape}
         last_use = {name: step for step in self.steps for name in step.buffers.values()}
         results = {port.buffer for port in self.outputs.values()}
         for step in self.steps:
-            task = step.task
-            arrays = {
-                b.name: step.constants[b.name]() if b.constant else memory[step.buffers[b.name]]
-                for b in task.inputs
-            }
-            result = evaluate(task.body, arrays).astype(DTYPES[task.output.dtype])
-            memory[step.buffers[task.output.name]] = result
+            arrays = {name: memory[b] for name, b in step.buffers.items() if name != OUTPUT}
+            memory[step.output] = run(step, arrays)
             for name in set(step.buffers.values()) - results:
                 if last_use[name] is step:
                     del memory[name]

@@ -1,6 +1,7 @@
 """ONNX to Relax, by TVM's importer, and Relax to tensors."""
 
 import contextlib
+import gc
 import io
 import os
 import re
@@ -15,7 +16,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from strategies.tasks.dtypes import DTYPES, Array
+from strategies.tasks.dtypes import DTYPES
 from tuner.errors import InputError
 from tuner.frontend.constants import fold_constant
 from tuner.frontend.contractions import (
@@ -24,9 +25,12 @@ from tuner.frontend.contractions import (
     matmul,
     transposed_convolution,
 )
+from tuner.frontend.extraction import as_output
+from tuner.frontend.graph import Origin
 from tuner.frontend.loop_nests import UnsupportedError, checked_dtype, read_operator
 from tuner.frontend.onnx_model import opset_of
-from tuner.frontend.tensors import Tensor, fresh_axes
+from tuner.frontend.source import Source
+from tuner.frontend.tensors import Tensor, fresh_axes, reads_of
 
 _CONTRACTIONS = (
     "relax.matmul",
@@ -49,25 +53,43 @@ def _without_native_stderr() -> Iterator[None]:
             os.dup2(original.fileno(), 2)
 
 
-def _to_relax(model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> Any:
+def _tensor_names(importer: Any, module: Any) -> dict[str, str]:
+    """For the names of the Relax variables that hold an ONNX tensor, that tensor's."""
+    names = {value: name for name, value in reversed(importer._nodes.items())}
+    bindings = (binding for block in module["main"].body.blocks for binding in block.bindings)
+    return {
+        binding.var.name: name
+        for binding in bindings
+        if (name := names.get(binding.value) or names.get(binding.var))
+    }
+
+
+def _converted(
+    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Any, dict[str, str]]:
     importer = ONNXGraphImporter({name: list(shape) for name, shape in shapes.items()}, {})
+    module = importer.from_onnx(model.graph, opset_of(model))
     kept = dict.fromkeys(_CONTRACTIONS, lambda builder, call: call)
-    printed = io.StringIO()
-    try:
-        with (
-            warnings.catch_warnings(action="ignore"),
-            contextlib.redirect_stdout(printed),
-            _without_native_stderr(),
-        ):
-            module = importer.from_onnx(model.graph, opset_of(model))
-            return relax.transform.LegalizeOps(kept)(module)
-    except Exception as error:
-        # The importer raises anything at all, and names the operator only on stdout.
-        failed = re.search(r"Error converting operator (\w+)", printed.getvalue())
-        reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
-        if not failed:
-            raise UnnamedImportError(reason) from error
-        raise InputError(f"cannot import the operator {failed[1]}: {reason}") from error
+    return relax.transform.LegalizeOps(kept)(module), _tensor_names(importer, module)
+
+
+def _to_relax(
+    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Any, dict[str, str]]:
+    with (
+        warnings.catch_warnings(action="ignore"),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+        _without_native_stderr(),
+    ):
+        try:
+            return _converted(model, shapes)
+        except Exception as error:  # The importer raises anything at all.
+            reason = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        gc.collect()  # Its half-built module warns as it is freed.
+    # It names the operator only on stdout.
+    if failed := re.search(r"Error converting operator (\w+)", printed.getvalue()):
+        raise InputError(f"cannot import the operator {failed[1]}: {reason}")
+    raise UnnamedImportError(reason)
 
 
 def _static_shape(value: Any) -> list[int]:
@@ -133,26 +155,50 @@ class _Walker:
         return build(left, right, _static_shape(call), attributes)
 
 
+def _set_origin(value: Any, name: str, source: Source, layers: Mapping[str, str]) -> None:
+    """Of the ONNX tensor `name`, and of all that was made on the way to it from the last."""
+    name = name.partition("\0")[0]
+    dtype = source.narrow.get(name, "float32")
+    origin = Origin(name, layers.get(name, "a copy"), dtype, dtype)
+    pending = list(value) if isinstance(value, list) else [value]
+    while pending:
+        if (tensor := pending.pop()).origin is None:
+            tensor.origin = origin
+            pending += [read.tensor for read in reads_of(tensor.value)]
+
+
 def import_model(
-    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]], weights: Mapping[str, Array]
+    source: Source, shapes: Mapping[str, tuple[int, ...]], layers: Mapping[str, str]
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """The model's outputs and, but for `weights`, its inputs, in its own order."""
+    """The model's inputs and outputs, in its own order. `layers` names its nodes."""
+    model, weights = source.model, source.weights
     names = [value.name for value in model.graph.input]
     shapes = {name: weights[name].shape if name in weights else shapes[name] for name in names}
-    module = _to_relax(model, shapes)
+    module, tensor_names = _to_relax(model, shapes)
     walker, main, inputs = _Walker(module), module["main"], []
+    dtypes = source.inputs
     for (name, shape), parameter in zip(shapes.items(), main.params, strict=True):
-        axes, dtype = fresh_axes(shape), str(parameter.ty.dtype.dtype)
         if name in weights:
-            walker.values[parameter] = Tensor(axes, dtype, "constant", data=weights[name])
+            data = weights[name]
+            tensor = Tensor(fresh_axes(shape), data.dtype.name, "constant", data=data)
         else:
-            inputs.append(Tensor(axes, dtype, "input", name=name))
-            walker.values[parameter] = inputs[-1]
+            inputs.append(tensor := Tensor(fresh_axes(shape), dtypes[name], "input", name=name))
+        walker.values[parameter] = tensor
     try:
         for block in main.body.blocks:
             for binding in block.bindings:
-                walker.values[binding.var] = walker.value(binding.value)
-        outputs = walker.value(main.body.body)
+                walker.values[binding.var] = value = walker.value(binding.value)
+                if binding.var.name in tensor_names:
+                    _set_origin(value, tensor_names[binding.var.name], source, layers)
+        results = walker.value(main.body.body)
     except UnsupportedError as error:
         raise UnnamedImportError(f"it needs {error}") from error
-    return inputs, outputs if isinstance(outputs, list) else [outputs]
+    outputs = []
+    results = results if isinstance(results, list) else [results]
+    for value, result in zip(model.graph.output, results, strict=True):
+        _set_origin(result, value.name, source, layers)
+        dtype = (
+            source.narrow.get(value.name, "float32") if "float" in result.dtype else result.dtype
+        )
+        outputs.append(as_output(value.name, result, dtype))
+    return inputs, outputs

@@ -1,7 +1,7 @@
 """Rewrites on the ONNX graph, for what TVM does slowly or in a form that does not fuse."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import onnx
@@ -9,22 +9,22 @@ from onnx import helper, numpy_helper
 
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
+from tuner.frontend.graph import IndexCheck
 from tuner.frontend.onnx_model import attributes_of, opset_of
 from tuner.frontend.siblings import merge_sibling_matmuls
-from tuner.frontend.simplification import MAX_FOLDED_ELEMENTS, simplified
+from tuner.frontend.simplification import Constants, simplified
+from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
 _FLOATS = "float32", "float16", "bfloat16"
 
 
 class _Rewriter:
     def __init__(
-        self, graph: onnx.GraphProto, nodes: list[onnx.NodeProto], folded: list[onnx.TensorProto]
+        self, weights: Constants, nodes: list[onnx.NodeProto], outputs: Iterable[str]
     ) -> None:
-        self.weights: dict[str, onnx.TensorProto | Array] = {
-            tensor.name: tensor for tensor in (*graph.initializer, *folded)
-        }
+        self.weights = weights
         self.uses = Counter(name for node in nodes for name in node.input)
-        self.uses.update(value.name for value in graph.output)
+        self.uses.update(outputs)
         self.producers: dict[str, onnx.NodeProto] = {}
 
     def constant(self, name: str) -> Array:
@@ -61,7 +61,7 @@ class _Rewriter:
             "bias": (sum(bias) - mean) * scale + shift,
         }
         conv.input[1:] = [
-            self.add_constant(node.output[0], role, array.astype(kernel.dtype, copy=False))
+            self.add_constant(node.output[0], role, array.astype(np.float32, copy=False))
             for role, array in folded.items()
         ]
         conv.output[0] = node.output[0]
@@ -69,31 +69,45 @@ class _Rewriter:
 
 
 def rewritten(
-    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[onnx.ModelProto, dict[str, Array]]:
-    """The new model, and the large weights, which it takes as inputs: the importer would only
-    copy them, several times."""
-    remaining, folded = simplified(model, shapes)
-    rewriter, nodes = _Rewriter(model.graph, remaining, folded), []
-    inputs = [value for value in model.graph.input if value.name not in rewriter.weights]
+    source: Source, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[Source, list[IndexCheck]]:
+    """The model to import. After its own outputs come the flags that the checks refer to."""
+    model, nodes = source.model, []
+    remaining, constants, index_checks = simplified(source, shapes)
+    flags = [check.buffer for check in index_checks if check.buffer not in source.inputs]
+    outputs = [*model.graph.output, *map(helper.make_empty_tensor_value_info, flags)]
+    names = {value.name for value in outputs}
+    remaining = _needed(remaining, names)
+    rewriter = _Rewriter(constants, remaining, names)
     for node in remaining:
         if not rewriter.absorbs(node):
             nodes.append(node)
             rewriter.producers.update(dict.fromkeys(node.output, node))
-    outputs = {value.name for value in model.graph.output}
-    weights = {n: rewriter.constant(n) for n in _used(nodes, outputs) if n in rewriter.weights}
+    weights = {n: rewriter.constant(n) for n in _used(nodes, names) if n in rewriter.weights}
     nodes = merge_sibling_matmuls(nodes, weights, rewriter.uses, opset_of(model))
+    inputs = [value for value in model.graph.input if value.name not in rewriter.weights]
     small, large = [], {}
-    for name in _used(nodes, outputs):
+    for name in _used(nodes, names):
         if (array := weights.get(name)) is None:
             continue
-        if array.size > MAX_FOLDED_ELEMENTS and array.dtype.name in _FLOATS:
-            code, large[name] = helper.np_dtype_to_tensor_dtype(array.dtype), array
-            inputs.append(helper.make_tensor_value_info(name, code, array.shape))
+        if array.size > MAX_SMALL_ELEMENTS and array.dtype.name in _FLOATS:
+            large[name] = array
+            inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape))
         else:
             small.append(numpy_helper.from_array(array, name))
-    graph = helper.make_graph(nodes, model.graph.name, inputs, model.graph.output, small)
-    return helper.make_model(graph, opset_imports=model.opset_import), large
+    graph = helper.make_graph(nodes, model.graph.name, inputs, outputs, small)
+    simple = helper.make_model(graph, opset_imports=model.opset_import)
+    return Source(simple, large, source.narrow), index_checks
+
+
+def _needed(nodes: list[onnx.NodeProto], outputs: set[str]) -> list[onnx.NodeProto]:
+    """Without those that only led to constants which are folded now."""
+    needed, kept = set(outputs), []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(node.output):
+            needed.update(name for name in node.input if name)
+            kept.append(node)
+    return kept[::-1]
 
 
 def _used(nodes: list[onnx.NodeProto], outputs: set[str]) -> list[str]:

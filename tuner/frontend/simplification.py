@@ -2,7 +2,8 @@
 static shapes, and awkward operators are written out."""
 
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -13,38 +14,77 @@ from onnx.reference import ReferenceEvaluator
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
 from tuner.frontend.expansions import expansion_for
+from tuner.frontend.graph import IndexCheck
+from tuner.frontend.index_checks import IndexChecks
 from tuner.frontend.limits import require_size
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
 from tuner.frontend.site import Site, static_shape
+from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
-MAX_FOLDED_ELEMENTS = 4096
-"""Larger constants are left to the fused kernels, which need no copy of them."""
+Constants = dict[str, onnx.TensorProto | Array]
+
+
+def _is_small(shape: Sequence[int] | None) -> bool:
+    return shape is not None and math.prod(shape) <= MAX_SMALL_ELEMENTS
 
 
 class _Simplifier:
-    def __init__(self, model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        self.opset = opset_of(model)
+    def __init__(self, source: Source, shapes: Mapping[str, tuple[int, ...]]) -> None:
+        graph, self.opset = source.model.graph, opset_of(source.model)
         self.nodes: list[onnx.NodeProto] = []
-        self.constants: list[onnx.TensorProto] = []
-        self.types: dict[str, onnx.TypeProto] = {}
+        self.constants: Constants = dict(source.weights)
+        self.unfolded: dict[str, onnx.NodeProto] = {}
+        """The nodes that give large constants. They are folded only if something needs it."""
+        self.types = {value.name: value.type for value in graph.input}
         self.small: dict[str, onnx.TensorProto] = {}
-        for value in model.graph.input:
-            if (shape := shapes.get(value.name)) is not None:
-                require_size(value.name, math.prod(shape))
-                code = value.type.tensor_type.elem_type
-                self.types[value.name] = helper.make_tensor_type_proto(code, shape)
-                if 0 in shape:
-                    self.add(helper.make_tensor(value.name, code, shape, []))
-        for tensor in model.graph.initializer:
-            self._know(tensor)
-        self.used = {name for node in model.graph.node for name in node.input}
-        self.used |= {value.name for value in model.graph.output}
+        for name in source.inputs:
+            require_size(name, math.prod(shapes[name]))
+            code = self.types[name].tensor_type.elem_type
+            self.types[name] = helper.make_tensor_type_proto(code, shapes[name])
+            if 0 in shapes[name]:
+                self.add(helper.make_tensor(name, code, shapes[name], []))
+        for tensor in graph.initializer:
+            self.add(tensor)
+        self.used = {name for node in graph.node for name in node.input}
+        self.used |= {value.name for value in graph.output}
+        self.index_checks = IndexChecks(source.inputs, self.value)
 
-    def _know(self, tensor: onnx.TensorProto) -> None:
-        self.types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
-        if math.prod(tensor.dims) <= MAX_FOLDED_ELEMENTS:
-            self.small[tensor.name] = tensor
+    def _is_constant(self, name: str) -> bool:
+        return name in self.constants or name in self.unfolded
+
+    def value(self, name: str) -> Array | None:
+        """Of a tensor that depends on no input, if ONNX's reference can work it out."""
+        if not self._is_constant(name):
+            return None
+        pending, values = [name], dict[str, Array]()
+        while pending:
+            if isinstance(constant := self.constants.get(wanted := pending[-1]), onnx.TensorProto):
+                values[wanted] = numpy_helper.to_array(constant)
+            elif constant is not None:
+                values[wanted] = constant.astype(np.float32, copy=False)
+            elif missing := [n for n in self.unfolded[wanted].input if n and n not in values]:
+                pending += missing
+                continue
+            elif wanted not in values:
+                if not (results := self._evaluated(node := self.unfolded[wanted], values)):
+                    return None
+                values.update(zip(node.output, results, strict=False))
+            pending.pop()
+        return values[name]
+
+    def _evaluated(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array]:
+        operands = {name: values[name] for name in node.input if name}
+        # As a graph, since a lone node is taken to be of the latest opset.
+        graph = helper.make_graph([node], "", [], [])
+        graph.input.extend(map(helper.make_empty_tensor_value_info, operands))
+        graph.output.extend(map(helper.make_empty_tensor_value_info, node.output))
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, operands)
+        except Exception:  # Its exceptions share no base class.
+            return []
+        return list(map(np.asarray, results))
 
     def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> None:
         """What goes wrong here is left to the importer, which names the operator."""
@@ -67,12 +107,12 @@ class _Simplifier:
         if node.op_type in ("Shape", "Size") and inputs:
             shape = static_shape(self.types.get(inputs[0]))
             return None if shape is None else {inputs[0]: np.broadcast_to(0, shape)}
-        shapes = [static_shape(self.types.get(name)) for name in node.output]
-        stays_small = all(s is not None and math.prod(s) <= MAX_FOLDED_ELEMENTS for s in shapes)
-        is_wanted = stays_small or not inputs or node.op_type == "NonZero"
-        if is_wanted and all(name in self.small for name in inputs):
-            return {name: numpy_helper.to_array(self.small[name]) for name in inputs}
-        return None
+        stays_small = all(_is_small(static_shape(self.types.get(name))) for name in node.output)
+        is_wanted = stays_small or not inputs or node.op_type in ONLY_ON_CONSTANTS
+        if not is_wanted or not all(map(self._is_constant, inputs)):
+            return None
+        values = {name: value for name in inputs if (value := self.value(name)) is not None}
+        return values if values.keys() == set(inputs) else None
 
     def _folded(self, node: onnx.NodeProto, inputs: list[str]) -> list[Array]:
         """The node's outputs as constants; none if it has to stay."""
@@ -80,27 +120,22 @@ class _Simplifier:
         if len(shapes) == 1 and shapes[0] is not None and 0 in shapes[0]:
             code = self.types[node.output[0]].tensor_type.elem_type
             return [np.empty(shapes[0], helper.tensor_dtype_to_np_dtype(code))]
-        if (operands := self._operands(node, inputs)) is None:
-            return []
-        # As a graph, since a lone node is taken to be of the latest opset.
-        graph = helper.make_graph([node], "", [], [])
-        graph.input.extend(map(helper.make_empty_tensor_value_info, operands))
-        graph.output.extend(map(helper.make_empty_tensor_value_info, node.output))
-        try:
-            with np.errstate(all="ignore"):
-                results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, operands)
-        except Exception:  # Its exceptions share no base class.
-            return []
-        return list(map(np.asarray, results))
+        operands = self._operands(node, inputs)
+        return [] if operands is None else self._evaluated(node, operands)
+
+    def _site(self, node: onnx.NodeProto) -> Site:
+        return Site(node, self.opset, self.types, self.small, self.add)
 
     def add(self, part: onnx.NodeProto | onnx.TensorProto) -> None:
         if isinstance(part, onnx.TensorProto):
-            self._know(part)
-            self.constants.append(part)
+            self.constants[part.name] = part
+            self.types[part.name] = helper.make_tensor_type_proto(part.data_type, part.dims)
+            if _is_small(part.dims):
+                self.small[part.name] = part
             return
         inputs = [name for name in part.input if name]
         self._infer(part, inputs)
-        site = Site(part, self.opset, self.types, self.small, self.add)
+        site = self._site(part)
         if arrays := self._folded(part, inputs):
             for array, name in zip(arrays, part.output, strict=False):
                 self.add(numpy_helper.from_array(array, name))
@@ -108,18 +143,20 @@ class _Simplifier:
             expansion(site)
         elif part.op_type in SUPPORTED_OPERATORS:
             self.nodes.append(part)
+            if all(map(self._is_constant, inputs)):
+                self.unfolded |= dict.fromkeys(part.output, part)
         else:
-            on_constants = " on anything but small constants" * (part.op_type in ONLY_ON_CONSTANTS)
+            on_constants = " on anything but constants" * (part.op_type in ONLY_ON_CONSTANTS)
             raise InputError(f"unsupported operator: {part.op_type}{on_constants}")
 
     def add_original(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        node.domain = ""
         if node.op_type in ("Dropout", "LayerNormalization", "MaxPool"):
             while len(node.output) > 1 and node.output[-1] not in self.used:
                 node.output.pop()
         try:
+            self.index_checks.see(self._site(node))
             self.add(node)
         except InputError:
             raise
@@ -129,10 +166,10 @@ class _Simplifier:
 
 
 def simplified(
-    model: onnx.ModelProto, shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[list[onnx.NodeProto], list[onnx.TensorProto]]:
-    """Copies of the nodes that remain, and the constants that they need besides the model's."""
-    simplifier = _Simplifier(model, shapes)
-    for node in model.graph.node:
+    source: Source, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[list[onnx.NodeProto], Constants, list[IndexCheck]]:
+    """Copies of the nodes that remain, every constant, and the checks that a call needs."""
+    simplifier = _Simplifier(source, shapes)
+    for node in source.model.graph.node:
         simplifier.add_original(node)
-    return simplifier.nodes, simplifier.constants
+    return simplifier.nodes, simplifier.constants, simplifier.index_checks.found

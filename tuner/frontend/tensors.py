@@ -9,6 +9,7 @@ from strategies.tasks.dtypes import Array, itemsize, kind_of
 from strategies.tasks.expression import Const, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
+from tuner.frontend.graph import Origin
 from tuner.frontend.limits import require_size
 
 _serial = count()
@@ -44,6 +45,8 @@ class Tensor:
     """How it lies in memory, should it get there; row-major unless given."""
     name: str | None = None
     """Set for the model's inputs and outputs."""
+    origin: Origin | None = None
+    """The front end sets it, once it knows which node of the model this belongs to."""
     serial: int = field(default_factory=lambda: next(_serial))
 
     def __post_init__(self) -> None:

@@ -1,57 +1,134 @@
-"""Guards against a model that is imported wrongly, by running it both ways before tuning."""
+"""Compares the graph that ships with the user's model, and keeps in fp32 what it must.
 
-from collections.abc import Mapping
+The graph runs once in NumPy, rounding where its kernels will. If it agrees with the model, that
+is all. Otherwise it runs with no rounding: if that disagrees too, the import is wrong and the model
+is refused. If not, the costliest roundings are dropped, a share at a time, until it agrees.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 
 import numpy as np
 import onnx
 
 from strategies.tasks.dtypes import Array
+from tuner.checking.comparison import MODEL_TOLERANCES, coarsest
 from tuner.errors import InputError
+from tuner.frontend.blame import culprit
+from tuner.frontend.example import example_inputs
 from tuner.frontend.graph import Graph
-from tuner.measure.checking import model_mismatch, model_tolerance
+from tuner.frontend.judges import Judge
+from tuner.frontend.kept import Kept
+from tuner.frontend.losses import Loss, run_watching_range, run_without_rounding
+from tuner.frontend.onnx_model import bind_variants
+from tuner.frontend.pipeline import build_graph
+from tuner.frontend.precision import WIDE, lowered
+from tuner.frontend.source import Source, source_of
 
-_QUIET = 4
-
-
-class MismatchError(InputError):
-    """The imported graph does not compute what the model does."""
-
-
-def _onnx_runtime(model: bytes | str, inputs: Mapping[str, Array]) -> list[Array]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.log_severity_level = _QUIET
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    runner = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
-    return list(runner.run(None, dict(inputs)))
+MARGIN = 0.5
+"""The share of a 16-bit tolerance that these inputs may use, since others will use more."""
+_SHARES_MENDED = 0.5, 0.75, 0.9, 0.97, 0.995
+"""Of the summed errors, one attempt after the other."""
+_LAYERS_NAMED = 5
 
 
-def _onnx_reference(model: onnx.ModelProto, inputs: Mapping[str, Array]) -> list[Array]:
-    from onnx.reference import ReferenceEvaluator
+def _listed(losses: Sequence[Loss]) -> str:
+    layers = list(dict.fromkeys(loss.layer for loss in losses))
+    more = f", and {len(layers) - _LAYERS_NAMED} more" if len(layers) > _LAYERS_NAMED else ""
+    return ", ".join(layers[:_LAYERS_NAMED]) + more
 
-    with np.errstate(all="ignore"):
-        return list(map(np.asarray, ReferenceEvaluator(model).run(None, dict(inputs))))
+
+def _remedy(losses: Iterable[Loss]) -> Kept:
+    return reduce(or_, (loss.remedy for loss in losses), Kept())
 
 
-def verify(model: onnx.ModelProto, graph: Graph, file: str | None = None) -> None:
-    (inputs, outputs), judge = graph.example, "ONNX Runtime"
-    # Their exceptions share no base class.
-    try:
-        references = _onnx_runtime(file or model.SerializeToString(), inputs)
-    except Exception as error:
-        references, reason = [], str(error).partition("\n")[0][:200]
-    # ONNX's own evaluator is slower. But it has what ONNX Runtime lacks, such as most bf16
-    # operators, and the last word on shapes.
-    if [array.shape for array in references] != [array.shape for array in outputs.values()]:
-        try:
-            references, judge = _onnx_reference(model, inputs), "ONNX's reference"
-        except Exception as error:
-            if not references:
-                raise InputError(
-                    "the import of this model cannot be checked, since neither ONNX's reference"
-                    f" nor ONNX Runtime runs it: {reason}"
-                ) from error
-    for (name, ours), theirs in zip(outputs.items(), references, strict=True):
-        if mismatch := model_mismatch(ours, theirs, model_tolerance(graph.dtypes)):
-            raise MismatchError(f"the output {name!r} differs from that of {judge} ({mismatch})")
+def _worst_first(losses: list[Loss]) -> Iterable[list[Loss]]:
+    """Ever longer lists of the worst, and at last all."""
+    losses = sorted(losses, key=lambda loss: -loss.size)
+    totals = np.cumsum([loss.size for loss in losses])
+    counts = {int(np.searchsorted(totals, share * totals[-1])) + 1 for share in _SHARES_MENDED}
+    return [losses[:count] for count in sorted({*counts, len(losses)})]
+
+
+def _import_fault(
+    judge: Judge, results: Mapping[str, Array], tolerance: float, can_tip: bool
+) -> str | None:
+    objection = judge.objection(results, tolerance, can_tip)
+    if objection and judge.look_closer() and not judge.objection(results, tolerance, can_tip):
+        return None
+    return objection
+
+
+@dataclass
+class Verifier:
+    """Checks one model on one set of inputs after another, and collects what stays in fp32."""
+
+    source: Source
+    dtype: str | None = None
+    kept: Kept = field(default_factory=Kept)
+    note: Callable[[str], None] = lambda _: None
+    flushes_subnormals: bool = False
+    """Whether the GPU's matrix cores do, in 16-bit operands."""
+
+    def _refusal(self, inputs: Mapping[str, Array], tolerance: float, fault: str) -> InputError:
+        shapes = {name: array.shape for name, array in inputs.items()}
+
+        def check_part(part: Source) -> None:
+            graph = lowered(build_graph(part, shapes), WIDE)
+            judge, results = Judge(part, inputs), graph.evaluate(inputs)
+            if fault := _import_fault(judge, results, tolerance, graph.can_tip):
+                raise InputError(fault)
+
+        where = culprit(self.source, check_part)
+        return InputError(f"the operator {where} would be computed wrongly: {fault}")
+
+    def _run(self, graph: Graph, inputs: Mapping[str, Array], what: str) -> dict[str, Array]:
+        """The outputs of what would ship, once nothing in it overflows."""
+        while True:
+            shipped = lowered(graph, self.dtype, self.kept)
+            outputs, overflows = run_watching_range(shipped, inputs, self.flushes_subnormals)
+            before, self.kept = self.kept, self.kept | _remedy(overflows)
+            if self.kept == before:
+                return outputs
+            largest = max(loss.size for loss in overflows)
+            self.note(
+                f"kept in fp32, since values reach {largest:.3g} on {what}: {_listed(overflows)}"
+            )
+
+    def check(self, graph: Graph, inputs: Mapping[str, Array], what: str = "the example") -> None:
+        """`graph` is as imported. Raises InputError if no precision makes it right."""
+        judge, shipped = Judge(self.source, inputs), lowered(graph, self.dtype, self.kept)
+        tolerance = coarsest(MODEL_TOLERANCES, shipped.dtypes)
+        tolerance = max(tolerance * MARGIN, MODEL_TOLERANCES[WIDE])
+
+        def objection(outputs: Mapping[str, Array]) -> str | None:
+            return judge.objection(outputs, tolerance, graph.can_tip)
+
+        outputs = self._run(graph, inputs, what)
+        if not objection(outputs):
+            return
+        shipped = lowered(graph, self.dtype, self.kept)
+        exact, losses = run_without_rounding(shipped, inputs, self.flushes_subnormals)
+        if fault := _import_fault(judge, exact, tolerance, graph.can_tip):
+            raise self._refusal(inputs, tolerance, fault)
+        if not objection(outputs):
+            return
+        for worst in _worst_first(losses):
+            self.kept |= _remedy(worst)
+            if not (fault := objection(self._run(graph, inputs, what))):
+                self.note(f"kept in fp32, since 16 bits lose too much on {what}: {_listed(worst)}")
+                return
+        raise InputError(
+            f"16 bits lose too much in {_listed(worst)}, and fp32 does not help: {fault}"
+        )
+
+
+def verified_graph(model: onnx.ModelProto, dtype: str | None = None) -> Graph:
+    """The graph that would ship, with the shapes that the model declares."""
+    (shapes,) = bind_variants(model, [{}], note=lambda _: None)
+    verifier = Verifier(source_of(model), dtype)
+    graph = build_graph(verifier.source, shapes)
+    verifier.check(graph, example_inputs(graph))
+    return lowered(graph, dtype, verifier.kept)

@@ -105,8 +105,8 @@ def _new_job(
     from tuner.job.model import read_model
 
     require_strategy(options)
-    model, options = read_model(source, options, gpu, listener.note, sample)
-    return Job(model, options, gpu, postings, crew.compilers)
+    model = read_model(source, options, gpu, listener.note, sample)
+    return Job(model, model.options, gpu, postings, crew.compilers)
 
 
 def tune(
@@ -131,18 +131,13 @@ def tune(
             return _spend(job, log, log.start_run(run), context)
 
 
-def is_current(run: Run, model: "Model") -> bool:
-    same_tasks = [entry.key for entry in run.tasks] == [task.key for task in model.tasks]
-    return same_tasks and run.setup.compiler == compiler_identity()
-
-
 def _reopen(
     log: Log, run: Run, model: "Model", crew: Crew, listener: Listener, rebuilding: bool = False
 ) -> "tuple[Job, Run]":
     """The job of a stored run; under a new run, if its records no longer hold here."""
     from tuner.job.job import Job
 
-    options, why = Options(**run.options), "the compiler or the GPU has changed since this run"
+    options, why = model.options, "the compiler or the GPU has changed since this run"
     if options.schedules and not rebuilding:
         # Or a later rebuild of that file would give what is found now.
         options = replace(options, schedules=None)
@@ -155,7 +150,7 @@ def _reopen(
         )
     job = Job(model, options, gpu, postings, crew.compilers)
     job.hints = list(log.winners(run).values())
-    if is_current(run, model) and job.setup.key == run.setup.key:
+    if model.is_that_of(run) and job.setup.key == run.setup.key:
         return job, run
     listener.note(f"{why}: its winners are tried again")
     trials, seconds = log.spent(run)
@@ -179,7 +174,7 @@ def resume(
             from tuner.job.model import reread_model
 
             model, rebuilding = (
-                reread_model(run).without_weights(),
+                reread_model(run, context.listener.note).without_weights(),
                 bool(schedules) and adds_nothing,
             )
             job, run = _reopen(log, run, model, crew, context.listener, rebuilding)
@@ -203,8 +198,8 @@ def export(folder: Path, number: int | None, context: Context) -> Report:
             from tuner.bundle.export import write_bundle
             from tuner.job.model import reread_model
 
-            model = reread_model(run)
-            if not (is_ready and is_current(run, model)):
+            model = reread_model(run, context.listener.note)
+            if not (is_ready and model.is_that_of(run)):
                 job, run = _reopen(log, run, model, crew, context.listener)
                 context.listener.note("trying a first candidate for each task without a result")
                 job.solve_every_task(log, run)

@@ -32,6 +32,8 @@ class Options:
     """A file to start from. A run stores only its hash, and only if it rebuilds it."""
     sample_sha256: str | None = None
     """Of the real inputs that the model was checked on."""
+    kept_in_fp32: dict[str, list[str]] = field(default_factory=dict, compare=False)
+    """What checking the model found, so that resuming and exporting need no sample."""
 
     def __post_init__(self) -> None:
         if self.target is not None and self.device is not None:

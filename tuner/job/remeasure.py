@@ -15,7 +15,6 @@ from tuner.bundle.manifest import Bundle, variants_of
 from tuner.bundle.runtime import GpuModel, device_for
 from tuner.errors import InputError
 from tuner.job.crew import EXPORT_COMPILERS, start_crew
-from tuner.job.lifecycle import is_current
 from tuner.measure.exclusion import sole_use
 
 MEASURED_POINTS = 6
@@ -36,8 +35,9 @@ def measured_curve(log: Log, run: Run, device: str | None) -> list[MeasuredPoint
         from tuner.bundle.export import write_bundle
         from tuner.job.model import reread_model
 
-        model, points, folder = reread_model(run), points_by_row(log, run), Path(scratch) / "bundle"
-        if not is_current(run, model):
+        model = reread_model(run, note=lambda _: None)
+        points, folder = points_by_row(log, run), Path(scratch) / "bundle"
+        if not model.is_that_of(run):
             raise InputError(
                 "the compiler has changed since this run, so its kernels cannot be run again"
             )

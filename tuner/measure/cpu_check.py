@@ -6,8 +6,8 @@ from hwparams.architectures import Architecture
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import DTYPES, Array
 from strategies.tasks.task import Task
+from tuner.checking.problems import Problem, pack_weight
 from tuner.compiler.binary import Binary, Compiled
-from tuner.measure.checking import Problem, pack_weight
 from tuner.measure.emulator.machine import UNWRITTEN, Argument, CpuKernel
 
 WHOLE_GRID_FLOPS = 10**9
@@ -78,4 +78,4 @@ def check_on_cpu(
     for launch, workgroups in zip(launches, grids, strict=True):
         arguments = launch.run(launch.kernel(), workgroups)
     result = arguments[task.output.name]
-    problem.expected.check(result.data, only=np.asarray(result.writers != UNWRITTEN))
+    problem.check(result.data, only=np.asarray(result.writers != UNWRITTEN))

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from tuner.checking.comparison import model_mismatch
 from tuner.errors import GfxtuneError, InputError
 from tuner.frontend.onnx_model import open_model
-from tuner.measure.checking import model_mismatch
 from tuner.measure.devices import Device
 from tuner.peers.comparison import Job
 from tuner.peers.torch_model import TorchModel, simplified

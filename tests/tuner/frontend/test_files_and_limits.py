@@ -12,6 +12,7 @@ from hwparams.validation import MAX_ELEMENTS
 from tests import models
 from tests.kernels import compiled_choice
 from tuner.errors import InputError
+from tuner.frontend.example import example_inputs
 from tuner.frontend.limits import MAX_NODES
 from tuner.job.model import read_model
 from tuner.job.options import Options
@@ -19,7 +20,7 @@ from tuner.measure.emulator.machine import UNWRITTEN, Argument, CpuKernel
 
 
 def read(path, gpu=None, **options):
-    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)[0]
+    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)
 
 
 def with_weights_in(location, folder, dims=(4, 4)):
@@ -46,7 +47,7 @@ def test_weights_in_a_folder_below_are_read(tmp_path):
     (tmp_path / "inner").mkdir()
     np.eye(4, dtype="f").tofile(tmp_path / "inner" / "w")
     (graph,) = read(with_weights_in("inner/w", tmp_path)).graphs
-    inputs, outputs = graph.example
+    outputs = graph.evaluate(inputs := example_inputs(graph))
     bias = onnx.numpy_helper.to_array(models.gemm(4, 4, 4).graph.initializer[1])
     np.testing.assert_allclose(outputs["y"], inputs["x"] + bias, atol=1e-6)
 
@@ -59,7 +60,8 @@ def test_a_models_own_functions_are_written_out(tmp_path):
         helper.make_function("mine", "Twice", ["a"], ["b"], body, model.opset_import)
     )
     model.opset_import.add(domain="mine", version=1)
-    inputs, outputs = read(models.saved(model, tmp_path)).graphs[0].example
+    (graph,) = read(models.saved(model, tmp_path)).graphs
+    outputs = graph.evaluate(inputs := example_inputs(graph))
     np.testing.assert_array_equal(outputs["y"], 2 * inputs["x"])
 
 

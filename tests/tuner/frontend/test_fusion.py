@@ -9,7 +9,11 @@ from tests import models
 from tests.kernels import run_model
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
-from tuner.frontend.verification import verify
+from tuner.frontend.example import example_inputs
+from tuner.frontend.onnx_model import bind_shapes
+from tuner.frontend.pipeline import build_graph
+from tuner.frontend.source import source_of
+from tuner.frontend.verification import Verifier, verified_graph
 
 
 def steps_of(model):
@@ -20,9 +24,7 @@ def steps_of(model):
 
 
 def test_resnet50_is_one_kernel_a_layer_and_nhwc_throughout():
-    model = BUILTIN_MODELS["resnet50"]()
-    graph = models.graph_of(model)
-    verify(model, graph)
+    graph = verified_graph(BUILTIN_MODELS["resnet50"]())
     convolutions = [step.task.body for step in graph.steps if step.task.name.startswith("conv")]
     assert (len(graph.steps), len(convolutions), len(graph.tasks)) == (56, 53, 27)
     assert all(body.store.step(body.column) == 1 for body in convolutions)
@@ -39,7 +41,7 @@ def test_mobilenetv2_has_no_transposes():
 def test_a_bert_layer_is_seven_kernels():
     model = BUILTIN_MODELS["bert-base"]()
     graph = models.graph_of(model)
-    inputs = graph.example[0] | {"input_ids": np.arange(-64, 64)[None] * 200}
+    inputs = example_inputs(graph) | {"input_ids": np.arange(-64, 64)[None] * 200}
     models.assert_close(graph.evaluate(inputs), models.onnx_runtime(model, inputs))
     assert len(graph.steps) == 2 + 12 * 7
     assert sum(isinstance(step.task.body, Attention) for step in graph.steps) == 12
@@ -203,17 +205,22 @@ def test_lowering_keeps_the_models_own_inputs_and_outputs():
     models.assert_close(graph.evaluate(inputs), models.onnx_runtime(model, inputs), 3e-2)
 
 
+def verify(model, imported_from):
+    graph = build_graph(source_of(imported_from), bind_shapes(model, {})[0])
+    Verifier(source_of(model)).check(graph, example_inputs(graph))
+
+
 def test_a_model_that_imports_wrongly_is_refused():
     with pytest.raises(InputError, match="'logits' differs from that of ONNX Runtime"):
-        verify(models.small_network(seed=0), models.graph_of(models.small_network(seed=1)))
+        verify(models.small_network(seed=0), models.small_network(seed=1))
 
 
 def test_what_onnx_runtime_cannot_run_is_checked_all_the_same():
     model = models.conv([1, 4, 9, 9], [6, 4, 3, 3], dilations=[2, 2], auto_pad="SAME_UPPER")
-    verify(model, models.graph_of(model))
+    verify(model, model)
     other = models.conv([1, 4, 9, 9], [6, 4, 3, 3], pads=[1] * 4)
     with pytest.raises(InputError, match="differs from that of ONNX's reference"):
-        verify(model, models.graph_of(other))
+        verify(model, other)
 
 
 @settings(max_examples=25)

@@ -14,7 +14,7 @@ from tests.kernels import run_model
 from tuner.errors import InputError
 from tuner.frontend import expansions
 from tuner.frontend.operators import SUPPORTED_OPERATORS
-from tuner.frontend.pipeline import require_right
+from tuner.frontend.verification import verified_graph
 
 PUBLISHED = (ROOT / "docs" / "operators.md").read_text()
 
@@ -125,7 +125,7 @@ def test_an_operator_that_would_be_imported_wrongly_is_named(monkeypatch):
     model = net.model(y=net("Tanh", net("Sigmoid", net("Sum", x, net("Abs", x), x))))
     monkeypatch.setattr(expansions, "_additions", lambda site: site.finish(site.input(0)))
     with pytest.raises(InputError, match="the operator Sum at 'v2' would be computed wrongly"):
-        require_right(model, models.graph_of(model))
+        verified_graph(model)
 
 
 @pytest.mark.parametrize(
@@ -133,7 +133,7 @@ def test_an_operator_that_would_be_imported_wrongly_is_named(monkeypatch):
     [
         (lambda n, x: n("Resize", x, "", n.input("s", [2])), "Resize with scales that the model"),
         (lambda n, x: n("Reshape", x, n.input("s", [2], "int64")), "operator Reshape"),
-        (lambda n, x: n("CumSum", x, n.constant(0)), "CumSum on anything but small constants"),
+        (lambda n, x: n("CumSum", x, n.constant(0)), "CumSum on anything but constants"),
         (lambda n, x: n("MaxPool", x, ceil_mode=1), "operator MaxPool|the MaxPool"),
     ],
 )

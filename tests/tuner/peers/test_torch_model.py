@@ -5,6 +5,7 @@ import pytest
 from tests import models
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
+from tuner.frontend.example import example_inputs
 
 torch = pytest.importorskip("torch")
 
@@ -29,7 +30,7 @@ def run(model, inputs, layout=torch.contiguous_format):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_peer_does_the_same_work(name, layout):
     model = MODELS[name]()
-    inputs = models.graph_of(model).example[0]
+    inputs = example_inputs(models.graph_of(model))
     references = models.onnx_runtime(model, inputs)
     results = {n: x.astype(references[n].dtype) for n, x in run(model, inputs, layout).items()}
     models.assert_close(results, references, 2e-3 if name == "fp16" else 1e-4)

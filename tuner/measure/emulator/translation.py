@@ -187,7 +187,7 @@ class _Translator:
             raise _refuse(f"the intrinsic {name} as {self.arch.name}")
         number, row = rows[0]
         floats, words = f"<{row.width} x float>", f"<{row.width} x i32>"
-        flushes = self.arch.name == "gfx90a" and row.dtype != "float32"
+        flushes = self.arch.matrix_flushes_subnormals and row.dtype != "float32"
 
         def flushed(value: str, type_: str, smallest: float) -> str:
             if not flushes:

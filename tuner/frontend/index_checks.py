@@ -1,0 +1,86 @@
+"""Finds the indices that a call may get wrong. As in ONNX Runtime, such a call is an error."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from strategies.tasks.dtypes import Array
+from tuner.errors import InputError
+from tuner.frontend.graph import IndexCheck
+from tuner.frontend.site import Site
+from tuner.frontend.source import label_of
+
+_GATHERS = "Gather", "GatherElements", "GatherND"
+_RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
+_KEEP_EVERY_VALUE = *_RESHAPES, "Expand", "Tile", "Transpose"
+
+
+def _extents(site: Site) -> list[int]:
+    """Of the table's axes that are indexed. Several go with the last axis of the indices."""
+    shape = site.shape(site.input(0))
+    if site.node.op_type != "GatherND":
+        return [shape[site.attributes.get("axis", 0)]]
+    return shape[site.attributes.get("batch_dims", 0) :][: site.shape(site.input(1))[-1]]
+
+
+def _flag(site: Site, extents: Array) -> str:
+    """A new tensor that holds 1 if any index is outside, else 0."""
+    # Under names of its own, since the node itself may be written out too.
+    named = helper.make_node("", site.node.input, [f"{site.node.output[0]}\0check"])
+    site = Site(named, site.opset, site.types, {}, site.add)
+    indices = site.emit("Reshape", site.cast(site.input(1), np.int64), [-1, extents.size])
+    is_low, is_high = site.emit("Less", indices, -extents), site.emit("Less", extents - 1, indices)
+    return site.emit("ReduceMax", site.cast(site.emit("Or", is_low, is_high), np.int32))
+
+
+class IndexChecks:
+    """Is shown every node in turn. In its checks, `buffer` is the name of an ONNX tensor."""
+
+    def __init__(self, inputs: Iterable[str], constant: Callable[[str], Array | None]) -> None:
+        """`constant` gives the value of a tensor that depends on no input."""
+        self._constant = constant
+        self._same_as = {name: name for name in inputs}
+        """For a tensor that holds just the values of an input, that input."""
+        self._sources = {name: frozenset([name]) for name in self._same_as}
+        self._found: dict[object, IndexCheck] = {}
+
+    @property
+    def found(self) -> list[IndexCheck]:
+        return list(self._found.values())
+
+    def _follow(self, site: Site) -> None:
+        node = site.node
+        sources = frozenset[str]().union(*(self._sources.get(name, ()) for name in node.input))
+        if sources and node.op_type not in ("Shape", "Size"):
+            self._sources |= dict.fromkeys(node.output, sources)
+        if site.input(0) in self._same_as:
+            wide_integers = onnx.TensorProto.INT32, onnx.TensorProto.INT64
+            keeps_values = node.op_type in _KEEP_EVERY_VALUE or (
+                node.op_type == "Cast"
+                and site.attributes.get("to") in wide_integers
+                and site.dtype(site.input(0)).kind in "iu"
+            )
+            if keeps_values:
+                self._same_as[node.output[0]] = self._same_as[site.input(0)]
+
+    def see(self, site: Site) -> None:
+        self._follow(site)
+        indices = site.input(1)
+        if site.node.op_type not in _GATHERS or site.rank(site.input(0)) is None:
+            return
+        if site.is_empty(indices):
+            return
+        extents, layer = np.array(_extents(site)), label_of(site.node)
+        extent = int(extents.min())
+        if (values := self._constant(indices)) is not None:
+            if (outside := values[(values < -extents) | (values >= extents)]).size:
+                raise InputError(f"{layer} has the index {outside.flat[0]}, outside its table")
+        elif indices in self._same_as and extent == extents.max():
+            name = self._same_as[indices]
+            check = IndexCheck(name, -extent, extent - 1, (name,), layer, extent)
+            self._found[name] = min(self._found.get(name, check), check, key=lambda c: c.extent)
+        elif (key := (indices, *extents.tolist())) not in self._found:
+            sources = tuple(sorted(self._sources.get(indices, ())))
+            self._found[key] = IndexCheck(_flag(site, extents), 0, 0, sources, layer, extent)

@@ -1,0 +1,192 @@
+"""The user's model in the form that both the importer and the judges start from.
+
+Its nodes are in running order, and its large weights are inputs, so that nothing copies them.
+Every float is fp32. The file's 16-bit types are only noted: they say how tensors may be stored,
+not how they are computed, and so a sum or an angle is not rounded on its way.
+"""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from strategies.tasks.dtypes import Array
+from tuner.errors import InputError
+from tuner.frontend.onnx_model import attributes_of, dtype_of, inputs_of, opset_of
+
+MAX_SMALL_ELEMENTS = 4096
+"""Larger constants are left to the fused kernels, which need no copy of them."""
+_NARROW: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
+_FLOATS = {TensorProto.FLOAT, *_NARROW}
+_FIRST_WITH_PLAIN_INITIALIZERS = 4
+
+
+def label_of(node: onnx.NodeProto) -> str:
+    """How a message names it."""
+    return f"{node.op_type} {node.name!r}" if node.name else f"{node.op_type} at {node.output[0]!r}"
+
+
+@dataclass(frozen=True)
+class Source:
+    model: onnx.ModelProto
+    weights: Mapping[str, Array]
+    """The large float constants, in the file's own types."""
+    narrow: Mapping[str, str]
+    """The tensors that have a 16-bit type in the file, and which."""
+
+    @property
+    def inputs(self) -> dict[str, str]:
+        """The user's own, with their types in the file."""
+        values = (value for value in self.model.graph.input if value.name not in self.weights)
+        return {value.name: self.narrow.get(value.name) or dtype_of(value) for value in values}
+
+    @property
+    def layers(self) -> dict[str, str]:
+        """For each tensor that a node gives, that node as a message names it."""
+        return {name: label_of(node) for node in self.model.graph.node for name in node.output}
+
+    def feeds(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """What `model` takes, for the user's inputs."""
+        return {
+            name: array.astype(
+                np.float32 if "float" in array.dtype.name else array.dtype, copy=False
+            )
+            for name, array in {**self.weights, **inputs}.items()
+        }
+
+
+def _in_running_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Copies of the nodes, in the file's order as far as that can run. Graph editors break it."""
+    given = {"", *(value.name for value in (*graph.input, *graph.initializer))}
+    missing = [set(node.input) - given for node in graph.node]
+    waiting = defaultdict(list)
+    for number, names in enumerate(missing):
+        for name in names:
+            waiting[name].append(number)
+    ready = [number for number, names in enumerate(missing) if not names]
+    nodes = []
+    while ready:
+        nodes.append(node := onnx.NodeProto())
+        node.CopyFrom(graph.node[heapq.heappop(ready)])
+        node.domain = ""
+        for name in node.output:
+            for number in waiting.pop(name, []):
+                missing[number].remove(name)
+                if not missing[number]:
+                    heapq.heappush(ready, number)
+    made = given.union(*(node.output for node in graph.node))
+    if unmade := sorted({*waiting, *(value.name for value in graph.output)} - made):
+        raise InputError(f"the model uses {', '.join(map(repr, unmade))}, which nothing gives")
+    if waiting:
+        raise InputError(f"the model has a cycle, which {min(waiting)!r} depends on")
+    return nodes
+
+
+def _narrow_results(node: onnx.NodeProto, narrow: Mapping[str, int], opset: int) -> dict[str, int]:
+    """The 16-bit types of a node's outputs, from those of its inputs."""
+    code = None
+    if node.op_type == "Cast":
+        code = attributes_of(node).get("to")
+    elif node.op_type == "ConstantOfShape":
+        code = attributes_of(node).get("value", TensorProto()).data_type
+    if code is not None:
+        return {node.output[0]: code} if code in _NARROW else {}
+    if narrow.keys().isdisjoint(node.input) or not onnx.defs.has(node.op_type, opset):
+        return {}
+    schema = onnx.defs.get_schema(node.op_type, opset)
+
+    def variables(
+        names: Sequence[str], formal: Sequence[onnx.defs.OpSchema.FormalParameter]
+    ) -> dict[str, str]:
+        """The type variable of each; a variadic last parameter stands for all that follow."""
+        return {name: formal[min(n, len(formal) - 1)].type_str for n, name in enumerate(names)}
+
+    bound = {
+        variable: narrow[name]
+        for name, variable in variables(node.input, schema.inputs).items()
+        if name in narrow
+    }
+    results = variables(node.output, schema.outputs).items()
+    return {name: bound[variable] for name, variable in results if name and variable in bound}
+
+
+def retyped_tensor(tensor: TensorProto, codes: Collection[int], to: int) -> TensorProto:
+    if tensor.data_type not in codes:
+        return tensor
+    array = numpy_helper.to_array(tensor).astype(helper.tensor_dtype_to_np_dtype(to))
+    return numpy_helper.from_array(array, tensor.name)
+
+
+def retype_node(node: onnx.NodeProto, codes: Collection[int], to: int) -> None:
+    """Where it makes values of one of the types in `codes`, it is to make them of type `to`."""
+    for attribute in node.attribute:
+        if attribute.name == "to" and attribute.i in codes:
+            attribute.i = to
+        elif attribute.HasField("t") and attribute.t.data_type in codes:
+            attribute.t.CopyFrom(retyped_tensor(attribute.t, codes, to))
+
+
+def _widened(nodes: list[onnx.NodeProto], narrow: Mapping[str, int]) -> list[onnx.NodeProto]:
+    """As in ONNX Runtime, a cast to 16 bits rounds only where it is cast straight back."""
+    widened, narrowed = [], set[str]()
+    for node in nodes:
+        retype_node(node, _NARROW, TensorProto.FLOAT)
+        if node.op_type in ("Cast", "CastLike") and node.input and node.output:
+            operand, result = node.input[0], node.output[0]
+            if operand in narrowed and narrow[operand] != narrow.get(result):
+                node.input[0] = f"{result} rounded"
+                widened.append(
+                    helper.make_node("Cast", [operand], node.input[:1], to=narrow[operand])
+                )
+            if result in narrow and narrow[result] != narrow.get(operand):
+                narrowed.add(result)
+        widened.append(node)
+    return widened
+
+
+def _declared_wide(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    copy = onnx.ValueInfoProto(name=value.name, type=value.type)
+    if copy.type.tensor_type.elem_type in _NARROW:
+        copy.type.tensor_type.elem_type = TensorProto.FLOAT
+    return copy
+
+
+def source_of(model: onnx.ModelProto) -> Source:
+    graph, opset = model.graph, opset_of(model)
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    nodes = []
+    for node in _in_running_order(graph):
+        if node.op_type == "Constant" and node.output and "value" in attributes_of(node):
+            constants[node.output[0]] = tensor = attributes_of(node)["value"]
+            tensor.name = node.output[0]
+        else:
+            nodes.append(node)
+
+    codes = {value.name: value.type.tensor_type.elem_type for value in inputs_of(model)}
+    codes |= {name: tensor.data_type for name, tensor in constants.items()}
+    narrow = {name: code for name, code in codes.items() if code in _NARROW}
+    for node in nodes:
+        narrow |= _narrow_results(node, narrow, opset)
+
+    inputs, small, weights = list(map(_declared_wide, inputs_of(model))), [], {}
+    for name, tensor in constants.items():
+        try:
+            if tensor.data_type in _FLOATS and math.prod(tensor.dims) > MAX_SMALL_ELEMENTS:
+                weights[name] = numpy_helper.to_array(tensor)
+                inputs.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, tensor.dims))
+            else:
+                small.append(retyped_tensor(tensor, _NARROW, TensorProto.FLOAT))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"the weight {name!r} is damaged: {error}") from error
+    outputs = list(map(_declared_wide, graph.output))
+    light = helper.make_model(
+        helper.make_graph(_widened(nodes, narrow), graph.name or "model", inputs, outputs, small),
+        opset_imports=[helper.make_opsetid("", opset)],
+        ir_version=max(model.ir_version, _FIRST_WITH_PLAIN_INITIALIZERS),
+    )
+    return Source(light, weights, {name: _NARROW[code] for name, code in narrow.items()})
