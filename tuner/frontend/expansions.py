@@ -56,6 +56,11 @@ def _concat(site: Site) -> None:
     site.emit("Concat", *parts, out=site.node.output[0], **site.attributes)
 
 
+def _axes_as_a_vector(site: Site) -> None:
+    axes = site.emit("Reshape", site.input(1), [-1])
+    site.emit(site.node.op_type, site.input(0), axes, out=site.node.output[0], **site.attributes)
+
+
 def _from_the_start(site: Site, indices: str, extent: int) -> str:
     indices = site.cast(indices, np.int64)
     wrapped = site.emit("Add", indices, np.int64(extent))
@@ -183,6 +188,8 @@ def expansion_for(site: Site) -> Expansion | None:
             return resize
         case "Sum":
             return _additions
+        case "Squeeze" | "Unsqueeze" if site.rank(site.input(1)) == 0:
+            return _axes_as_a_vector
         case "GatherElements":
             return _gather_elements
         case "GatherND":
