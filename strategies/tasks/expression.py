@@ -11,12 +11,24 @@ from strategies.tasks.node import Node, Rewrite
 
 @dataclass(frozen=True)
 class Const(Node):
+    """Equal to another if either can stand for the other: NaN for NaN, but not -0.0 for 0.0."""
+
     value: float
     dtype: str = "float32"
 
     @property
     def kind(self) -> str:
         return self.dtype
+
+    @property
+    def _identity(self) -> tuple[str, str | float]:
+        return self.dtype, float(self.value).hex() if self.dtype == "float32" else self.value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")

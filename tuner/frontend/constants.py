@@ -4,27 +4,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from strategies.tasks.dtypes import DTYPES, Array
-from strategies.tasks.expression import TRUE, Const, Load, Op, apply, both
+from strategies.tasks.expression import TRUE, Const, Load, Lookup, apply, both
 from strategies.tasks.index import Axis, ravel
 from strategies.tasks.node import Node
 from strategies.tasks.reference import evaluate
 from strategies.tasks.task import LoopNest
-from tuner.frontend.tensors import Read, Tensor, is_view
+from tuner.frontend.tensors import Read, Tensor, is_view, selects_by_position
 
 
 def to_loads(value: Node, load_of: Callable[[Read], Load], guard: Node = TRUE) -> Node:
     """`value` with its reads as loads. Those under a condition on position, such as a
     padding's, are guarded by it, since both sides of a select are computed."""
-    if isinstance(value, Op) and value.name == "select" and not value.args[0].find(Read):
-        condition, inside, outside = value.args
-        inside = to_loads(inside, load_of, both(guard, condition))
-        if isinstance(inside, Load) and outside == Const(0, value.kind):
-            return inside
-        outside = to_loads(outside, load_of, both(guard, apply("not", condition)))
-        return apply("select", condition, inside, outside)
+    if selects_by_position(value):
+        condition, inside, outside = value.children
+        condition = to_loads(condition, load_of, guard)
+        chosen = to_loads(inside, load_of, both(guard, condition))
+        if isinstance(chosen, Load) and outside == Const(0, value.kind):
+            return chosen
+        other = to_loads(outside, load_of, both(guard, apply("not", condition)))
+        return apply("select", condition, chosen, other)
     if isinstance(value, Read):
         load = load_of(value).map_children(lambda child: to_loads(child, load_of, guard))
         return load.only_if(guard)
+    if isinstance(value, Lookup) and all(read.stays_inside for read in value.find(Read)):
+        # Unguarded, it is one load for the condition and both of its sides.
+        guard = TRUE
     return value.map_children(lambda child: to_loads(child, load_of, guard))
 
 

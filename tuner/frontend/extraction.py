@@ -44,9 +44,7 @@ class _Extractor:
             self.buffers[name] = self.buffer_name(tensor)
             return Load(name, read.position, tensor.dtype)
         axes = [axis for axis in self.names if axis in read.find(Axis)]
-        inside = zip(read.coordinates, tensor.shape, strict=True)
-        stays_inside = all(index.low >= 0 and index.high < extent for index, extent in inside)
-        if stays_inside and not read.find(Lookup) and volume(axes) <= tensor.size:
+        if read.stays_inside and not read.find(Lookup) and volume(axes) <= tensor.size:
             name = self._input(read, tensor.dtype, volume(axes), constant=True)
             self.constants[name] = partial(tabulate, read, axes, tensor.dtype)
             return Load(name, ravel(axes), tensor.dtype)

@@ -7,7 +7,14 @@ from dataclasses import dataclass, field
 from strategies.tasks.expression import Accumulator, Op, Reduce, free_axes
 from strategies.tasks.index import Axis, Index, dot, volume
 from strategies.tasks.node import Node
-from tuner.frontend.tensors import Product, Read, Tensor, reads_of
+from tuner.frontend.tensors import (
+    Product,
+    Read,
+    Tensor,
+    is_looked_up,
+    reads_of,
+    selects_by_position,
+)
 
 MAX_FUSED_NODES = 600
 """Expressions are trees, so a value used twice doubles; this bounds the growth."""
@@ -55,6 +62,9 @@ def _follow(
     of its elements needs just that one of theirs."""
     value = consumer.value
     if not isinstance(value, Node) or value.find(Reduce):
+        return None
+    # An epilogue's loads start before the sums are there, so no address may depend on those.
+    if any(is_looked_up(member, value) for member in members):
         return None
     first = next(read for read in value.find(Read) if read.tensor in members)
     position = dot(members[first.tensor][0], first.tensor.strides)
@@ -107,11 +117,13 @@ def _inlined(producer: Tensor, into: Fused) -> Node | None:
     repeated = any(volume(read.find(Axis)) > producer.size for read in reads)
     reduces = bool(producer.value.find(Reduce))
     if (repeated and (reduces or len(producer.value.find(Op)) > CHEAP_OPS)) or (
-        reduces and into.product
+        reduces and (into.product or is_looked_up(producer, into.value))
     ):
         return None
     value = into.value.transform(
-        lambda n: producer.value_at(n.coordinates) if isinstance(n, Read) and n in reads else n
+        lambda n: (
+            producer.value_at(n.coordinates) if isinstance(n, Read) and n.tensor is producer else n
+        )
     )
     if not _small(value):
         return None
@@ -119,10 +131,7 @@ def _inlined(producer: Tensor, into: Fused) -> Node | None:
     if len(rows) > 1 or any(not axes <= set(into.axes) for axes in rows):
         return None
     # Under a condition on position, a reduction could no longer guard its own loads alike.
-    conditional = any(
-        op.name == "select" and not op.args[0].find(Read) and op.find(Reduce)
-        for op in value.find(Op)
-    )
+    conditional = any(selects_by_position(op) and op.find(Reduce) for op in value.find(Op))
     return None if reduces and conditional else value
 
 

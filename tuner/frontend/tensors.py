@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
 from strategies.tasks.dtypes import Array, itemsize, kind_of
-from strategies.tasks.expression import Const, Op, Reduce, cast
+from strategies.tasks.expression import Accumulator, Const, Lookup, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
 from tuner.frontend.limits import require_size
@@ -99,11 +99,34 @@ class Read(Node):
     def position(self) -> Index:
         return dot(self.coordinates, self.tensor.strides)
 
+    @property
+    def stays_inside(self) -> bool:
+        """Whether it is within its tensor even where no condition guards it."""
+        sides = zip(self.coordinates, self.tensor.shape, strict=True)
+        return all(index.low >= 0 and index.high < extent for index, extent in sides)
+
+
+def _is_on_position(condition: Node) -> bool:
+    if isinstance(condition, Read | Accumulator | Reduce):
+        return False
+    return isinstance(condition, Index) or all(map(_is_on_position, condition.children))
+
+
+def selects_by_position(value: Node) -> bool:
+    """Whether `value` is a select like a padding's or a concatenation's, whose sides may be read
+    only where they are chosen. A position that a Gather looks up is still a position."""
+    return isinstance(value, Op) and value.name == "select" and _is_on_position(value.args[0])
+
+
+def is_looked_up(tensor: Tensor, value: Node) -> bool:
+    """Whether the tensor's elements serve as coordinates in `value`."""
+    return any(read.tensor is tensor for lookup in value.find(Lookup) for read in lookup.find(Read))
+
 
 def is_view(value: Node) -> bool:
     """Whether `value` only picks an element of one tensor by position, or else zero."""
-    if isinstance(value, Op) and value.name == "select":
-        condition, inside, outside = value.args
+    if selects_by_position(value):
+        condition, inside, outside = value.children
         return outside == Const(0, value.kind) and not condition.find(Read) and is_view(inside)
     return isinstance(value, Read) and len(value.find(Read)) == 1
 
