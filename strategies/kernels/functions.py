@@ -5,6 +5,7 @@ everything is built from exp2, log2, sqrt and arithmetic. Errors stay near 1e-6.
 """
 
 import math
+import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,12 @@ from tvm.tirx.script import builder as T
 from strategies.kernels.builder import Value, multiply_add
 
 select = tirx.Select
+
+_LARGE_ANGLE = 65536.0
+_LARGEST_EXPONENT = 254
+"""As stored. The last bit of such a float is worth 2^104."""
+_INVERSE_TURN = 0x28BE60DB9391054A7F09D5F47D4D377036D8A5664F
+"""2^104 / (2 pi), with 64 bits after the point."""
 
 
 def number(value: float) -> Value:
@@ -67,9 +74,14 @@ def log1p(x: Value) -> Value:
     return select(fabs(x) < 0.1, series, log(x + 1.0))
 
 
+def _half_exp(x: Value) -> Value:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    return exp2(x * math.log2(math.e) - 1.0)
+
+
 def sinh(x: Value) -> Value:
     series = _odd_series(x, 4, lambda n: 1 / math.factorial(2 * n + 1))
-    return select(fabs(x) < 0.5, series, (exp(x) - exp(-x)) * 0.5)
+    return select(fabs(x) < 0.5, series, _half_exp(x) - _half_exp(-x))
 
 
 def tanh(x: Value) -> Value:
@@ -93,13 +105,43 @@ def _is_odd(whole: Value) -> Value:
     return tirx.NE(floor(whole * 0.5) * 2.0, whole)
 
 
-def _sine(x: Value, quarter_turns: int) -> Value:
+def _folded_large_angle(x: Value, quarter_turns: int) -> Value:
+    """Payne and Hanek's reduction: the angle as a 64-bit fraction of a turn, from just those
+    digits of 1 / (2 pi) that give no whole turns. It binds nothing, so it can stay in a branch."""
+    bits = tirx.reinterpret("uint32", x)
+    mantissa = tirx.Cast("uint64", (bits & 0x7FFFFF) | 0x800000)
+    skipped = tirx.Cast("uint64", tirx.const(_LARGEST_EXPONENT, "uint32") - ((bits >> 23) & 0xFF))
+    words = [
+        tirx.reinterpret("uint64", tirx.const(word, "int64"))
+        for word in struct.unpack("<3q", _INVERSE_TURN.to_bytes(24, "little"))
+    ]
+    low, high = (select(skipped < 64, words[n], words[n + 1]) for n in range(2))
+    shift = skipped & 63
+    digits = (low >> shift) | (high << 1 << (shift ^ 63))
+    size = tirx.reinterpret("int64", mantissa * digits)
+    turns = select(x < 0.0, -size, size) + tirx.const(quarter_turns << 62, "int64")
+    half_turns = turns << 1
+    angle = tirx.Cast("float32", half_turns) * (math.pi / 2**64)
+    return select((turns ^ half_turns) < 0, -angle, angle)
+
+
+def _folded_angle(x: Value, quarter_turns: int) -> Value:
+    """The angle within pi / 2 of zero that has the sine of x + quarter_turns * pi / 2."""
     half_turns = rint(x * (1 / math.pi) + quarter_turns / 2)
-    # Pi in three parts, each product exact, keeps large arguments accurate.
+    # As an explicit sum it is never -0.0, and so a zero angle keeps its sign.
+    whole = T.Bind(tirx.Add(half_turns, number(-quarter_turns / 2)))
+    rest = x
+    # Pi in three parts keeps the products exact.
     for part in (3.140625, 9.67502593994140625e-4, 1.509957990978376432e-7):
-        x = T.Bind(multiply_add(half_turns - quarter_turns / 2, number(-part), x))
-    sine = T.Bind(_odd_series(x, 7, lambda n: (-1) ** n / math.factorial(2 * n + 1)))
-    return select(_is_odd(half_turns), -sine, sine)
+        rest = T.Bind(multiply_add(whole, number(-part), rest))
+    ordinary = T.Bind(select(_is_odd(half_turns), -rest, rest))
+    is_large = tirx.And(fabs(x) > _LARGE_ANGLE, fabs(x) < number(math.inf))
+    return T.Bind(tirx.if_then_else(is_large, _folded_large_angle(x, quarter_turns), ordinary))
+
+
+def _sine(x: Value, quarter_turns: int) -> Value:
+    angle = _folded_angle(x, quarter_turns)
+    return T.Bind(_odd_series(angle, 7, lambda n: (-1) ** n / math.factorial(2 * n + 1)))
 
 
 def atan(x: Value) -> Value:
@@ -120,10 +162,17 @@ def power(base: Value, exponent: Value) -> Value:
     if isinstance(exponent, tirx.FloatImm) and exponent.value in range(1, 9):
         return math.prod([base] * (int(exponent.value) - 1), start=base)
     size = exp2(exponent * log2(fabs(base)))
-    signed = select(_is_odd(exponent), -size, size)
-    of_negative = select(tirx.EQ(floor(exponent), exponent), signed, number(math.nan))
-    is_one = tirx.Or(tirx.EQ(exponent, number(0)), tirx.EQ(base, number(1)))
-    return select(is_one, number(1), select(base < 0.0, of_negative, size))
+    is_whole = tirx.EQ(floor(exponent), exponent)
+    signed = select(tirx.And(is_whole, _is_odd(exponent)), copysign(size, base), size)
+    has_no_root = tirx.And(tirx.And(base < 0.0, base > number(-math.inf)), tirx.Not(is_whole))
+    unit = tirx.And(tirx.EQ(fabs(base), number(1)), tirx.EQ(fabs(exponent), number(math.inf)))
+    is_one = tirx.Or(tirx.Or(tirx.EQ(exponent, number(0)), tirx.EQ(base, number(1))), unit)
+    return select(is_one, number(1), select(has_no_root, number(math.nan), signed))
+
+
+def to_integer(x: Value) -> Value:
+    """LLVM gives no value to a float out of range, not even one that could be clamped."""
+    return tirx.Cast("int64", select(fabs(x) < 2.0**63, x, number(-(2.0**63))))
 
 
 def _equal(a: Value, b: Value) -> Value:
@@ -131,12 +180,16 @@ def _equal(a: Value, b: Value) -> Value:
     return select(a, b, tirx.Not(b)) if str(a.ty.dtype) == "bool" else tirx.EQ(a, b)
 
 
-def _divisor(value: Value) -> Value:
-    """Dividing an integer by zero is undefined; lanes whose result is dropped may do it."""
-    return value if _is_float(value) else select(value == 0, tirx.const(1, "int64"), value)
+def _divisor(a: Value, b: Value) -> Value:
+    """Integer division by zero is undefined, and so is one that overflows. Lanes whose result is
+    dropped may do either."""
+    if _is_float(b):
+        return b
+    overflows = tirx.And(tirx.EQ(a, tirx.min_value("int64")), b == -1)
+    return select(tirx.Or(b == 0, overflows), tirx.const(1, "int64"), b)
 
 
-_remainder = _by_kind(lambda a, b: a - trunc(a / b) * b, lambda a, b: tirx.Mod(a, _divisor(b)))
+_remainder = _by_kind(lambda a, b: a - trunc(a / b) * b, lambda a, b: tirx.Mod(a, _divisor(a, b)))
 
 
 def _floor_remainder(a: Value, b: Value) -> Value:
@@ -148,11 +201,11 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
-    "div": lambda a, b: tirx.Div(a, _divisor(b)),
+    "div": lambda a, b: tirx.Div(a, _divisor(a, b)),
     "mod": _remainder,
     "floormod": _floor_remainder,
     "floordiv": _by_kind(
-        lambda a, b: floor(a / b), lambda a, b: tirx.Div(a - _floor_remainder(a, b), _divisor(b))
+        lambda a, b: floor(a / b), lambda a, b: tirx.Div(a - _floor_remainder(a, b), _divisor(a, b))
     ),
     # These keep a NaN, as ONNX Runtime does.
     "max": _by_kind(_llvm("maximum"), tirx.Max),
@@ -186,7 +239,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "acos": lambda x: atan(sqrt((1.0 - x) / (1.0 + x))) * 2.0,
     "atan": atan,
     "sinh": sinh,
-    "cosh": lambda x: (exp(x) + exp(-x)) * 0.5,
+    "cosh": lambda x: _half_exp(x) + _half_exp(-x),
     "tanh": tanh,
     "asinh": asinh,
     "acosh": lambda x: asinh(T.Bind(sqrt(x - 1.0) * sqrt(x + 1.0))),

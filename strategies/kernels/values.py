@@ -7,7 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
-from strategies.kernels.functions import FUNCTIONS
+from strategies.kernels.functions import FUNCTIONS, to_integer
 from strategies.tasks.dtypes import itemsize, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
@@ -51,7 +51,7 @@ def at_lane(tree: Index, lane: Axis, position: int) -> Index:
 
 @dataclass(frozen=True)
 class Vectors:
-    """Evaluates expressions for each value of `lane`. The code has no branches."""
+    """Evaluates expressions for each value of `lane`. No load is behind a branch."""
 
     kernel: KernelBuilder
     lane: Axis
@@ -102,9 +102,13 @@ class Vectors:
     def _apply(self, op: Op, args: Sequence[Value]) -> Value:
         if op.name != "cast":
             return FUNCTIONS[op.name](*args)
-        value = args[0] if op.args[0].kind == op.kind else tirx.Cast(op.kind, args[0])
+        (value,), source = args, op.args[0].kind
         if op.kind == "bool":
-            value = FUNCTIONS["ne"](args[0], tirx.const(0, op.args[0].kind))
+            value = FUNCTIONS["ne"](value, tirx.const(0, source))
+        elif (source, op.kind) == ("float32", "int64"):
+            value = to_integer(value)
+        elif source != op.kind:
+            value = tirx.Cast(op.kind, value)
         return widen(narrow(self.kernel.bind(value), op.dtype), op.dtype)
 
     def _looked_up(self, index: Index) -> Index:

@@ -1,5 +1,6 @@
 """The value of one output element, as a tree over loads and index arithmetic."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -142,8 +143,8 @@ class Reduce(Node):
 
     @property
     def neutral(self) -> Const:
-        largest = float("inf") if self.kind == "float32" else 2**63 - 1
-        return Const({"add": 0, "mul": 1, "max": -largest, "min": largest}[self.combine], self.kind)
+        low, high = (-math.inf, math.inf) if self.kind == "float32" else (-(2**63), 2**63 - 1)
+        return Const({"add": 0, "mul": 1, "max": low, "min": high}[self.combine], self.kind)
 
 
 @dataclass(frozen=True)
@@ -166,6 +167,10 @@ def apply(name: str, *args: Node) -> Node:
         return Const(args[0] == FALSE, "bool")
     if name == "select" and args[0] in (TRUE, FALSE):
         return args[1] if args[0] == TRUE else args[2]
+    match name, args:
+        # As in Softplus and Mish. In fp32 the sum would lose a small x.
+        case "log", (Op("add", (Const(1), x) | (x, Const(1))),):
+            return apply("log1p", x)
     return Op(name, args, "bool" if name in _PREDICATES else args[-1].kind)
 
 

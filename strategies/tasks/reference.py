@@ -40,7 +40,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "not": np.logical_not,
     "select": np.where,
     "round": np.rint,
-    "pow": np.power,
+    "pow": np.float_power,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "erf": _erf,

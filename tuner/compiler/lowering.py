@@ -96,6 +96,8 @@ def lower(kernel: Kernel, arch: Architecture) -> Lowered:
     # TVM's alias information names heap addresses, so it would make builds differ.
     body = re.sub(r", !(tbaa|prof) !\d+", "", function[2])
     body = re.sub(r"^.*@llvm\.assume.*\n", "", body, flags=re.M)
+    # TVM promises that no integer overflows. Addresses do not, but 64-bit values may wrap.
+    body = re.sub(r"\b(add|sub|mul) n[su]w i64", r"\1 i64", body)
     if re.search(r"addrspacecast \(?ptr addrspace\(3\)", body):
         raise TrialError("lds-cast", "an LDS pointer is cast to another address space")
     # As a counted allocation, a register array is not split up but made one long vector, which

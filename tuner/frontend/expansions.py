@@ -8,7 +8,8 @@ import numpy as np
 from onnx import helper, inliner
 
 from strategies.tasks.index import dense_strides
-from tuner.frontend import pooling
+from tuner.frontend import arithmetic, normalisations, pooling
+from tuner.frontend.arithmetic import is_on_floats, is_on_integers
 from tuner.frontend.operators import ONLY_AS_DEFINED
 from tuner.frontend.resize import resize
 from tuner.frontend.site import Site, along
@@ -95,11 +96,41 @@ def _gather_slices(site: Site) -> None:
     site.emit("Gather", slices, places, out=site.node.output[0])
 
 
-def _power(site: Site) -> None:
-    base, exponent = site.node.input
-    if (dtype := site.dtype(base)).kind in "iu":
-        raise site.refusal("an integer base")
-    site.emit("Pow", base, site.cast(exponent, dtype), out=site.node.output[0])
+def _slice_by_inputs(site: Site) -> None:
+    """Before opset 10, the bounds are attributes."""
+    bounds = [
+        site.attributes[name] for name in ("starts", "ends", "axes") if name in site.attributes
+    ]
+    site.emit("Slice", site.input(0), *bounds, out=site.node.output[0])
+
+
+def _starts_and_steps(site: Site) -> tuple[np.ndarray, np.ndarray]:
+    """Of a Slice: as given, and held to the extents of their axes."""
+    starts, axes, steps = (site.value(n, "bounds") for n in (1, 3, 4))
+    given = np.array([starts, steps], np.int64)
+    extents = np.take(site.shape(site.input(0)), range(given.shape[1]) if axes is None else axes)
+    return given, given.clip(-extents, extents)
+
+
+def _overshoots(site: Site) -> bool:
+    has_steps = bool(site.input(4)) and site.rank(site.input(0)) is not None
+    return has_steps and not np.array_equal(*_starts_and_steps(site))
+
+
+def _slice_within_extents(site: Site) -> None:
+    """TVM loses elements if a step overflows, or if a backward slice starts before the first."""
+    _, (starts, steps) = _starts_and_steps(site)
+    x, _, ends, axes, _ = site.node.input
+    ends, axes = (name and site.cast(name, np.int64) for name in (ends, axes))
+    site.emit("Slice", x, starts, ends, axes, steps, out=site.node.output[0])
+
+
+def _split_as_slices(site: Site) -> None:
+    axis, start = site.attributes.get("axis", 0), 0
+    for out in site.node.output:
+        end = start + site.shape(out)[axis]
+        site.emit("Slice", site.input(0), [start], [end], [axis], out=out)
+        start = end
 
 
 def _in_fp32(site: Site) -> None:
@@ -118,6 +149,17 @@ def _padding_by_table(site: Site) -> None:
             places = np.pad(kept, pair.clip(0), site.text("mode", "constant"))  # type: ignore[call-overload]
             x = site.emit("Gather", x, places, axis=int(axis))
     site.finish(x)
+
+
+def _has_a_varying_value(site: Site) -> bool:
+    return bool(site.input(2)) and site.constant(site.input(2)) is None
+
+
+def _padding_by_an_input(site: Site) -> None:
+    x, pads, value, *axes = site.node.input
+    everywhere = site.emit("Expand", np.True_, np.int64(site.shape(x)))
+    inside, padded = (site.emit("Pad", data, pads, "", *axes) for data in (everywhere, x))
+    site.finish(site.emit("Where", inside, padded, value))
 
 
 def _pads(site: Site) -> np.ndarray:
@@ -147,47 +189,76 @@ def _space_to_depth(site: Site) -> None:
     site.emit("Reshape", moved, [batch, -1, height, width], out=site.node.output[0])
 
 
-def _mean(site: Site, x: str, axes: np.ndarray) -> str:
-    if site.opset >= 18:
-        return site.emit("ReduceMean", x, axes)
-    return site.emit("ReduceMean", x, axes=axes.tolist())
+def _for_arithmetic(site: Site) -> Expansion | None:
+    node = site.node
+    match node.op_type:
+        case "Sum":
+            return _additions
+        case "Add" | "Sub" | "Mul" | "Div" if arithmetic.has_scalar_zero(site):
+            return arithmetic.with_zero_as_a_vector
+        case "Sign":
+            return arithmetic.sign
+        case "LeakyRelu" if site.attributes.get("alpha") == 0:
+            return arithmetic.leaky_relu
+        case "PRelu" if is_on_integers(site):
+            return arithmetic.leaky_relu
+        case "Clip" if arithmetic.lacks_a_bound(site) and is_on_floats(site):
+            return arithmetic.clip_to_finite
+        case "Cast" | "CastLike" if arithmetic.casts_to_a_narrow_integer(site):
+            return arithmetic.cast_through_int64
+        case "Pow" if len(set(map(site.dtype, node.input))) > 1 or is_on_integers(site):
+            return arithmetic.power
+        case "LRN" | "Elu" | "Selu" if site.dtype(site.input(0)) != np.float32:
+            return _in_fp32
+        case "MatMul" if is_on_integers(site):
+            return arithmetic.integer_matmul
+        case "Gemm" if site.is_empty(node.input[0]) or site.rank(node.input[0]) not in (2, None):
+            return _as_defined
+        case "ConvTranspose" if "output_shape" in site.attributes or site.text(
+            "auto_pad", ""
+        ).startswith("SAME"):
+            return _explicit_transposed_padding
+    return None
 
 
-def _norm_by_the_batch(site: Site) -> None:
-    """Training mode, in which the batch's own statistics count."""
-    x, gain, shift, *running = site.node.input
-    axes, momentum = (
-        np.delete(np.arange(len(site.shape(x))), 1),
-        site.attributes.get("momentum", 0.9),
-    )
-    centred = site.emit("Sub", x, mean := _mean(site, x, axes))
-    variance = _mean(site, site.emit("Mul", centred, centred), axes)
-    own = [site.emit("Reshape", statistic, [-1]) for statistic in (mean, variance)]
-    epsilon = site.attributes.get("epsilon", 1e-5)
-    site.emit(site.node.op_type, x, gain, shift, *own, out=site.node.output[0], epsilon=epsilon)
-    for out, *pair in zip(site.node.output[1:], running, own, strict=False):
-        shares = np.array([momentum, 1 - momentum], site.dtype(pair[0]))
-        site.emit("Add", *map(site.emit, ["Mul"] * 2, pair, shares), out=out)
+def _for_reductions(site: Site) -> Expansion | None:
+    match site.node.op_type:
+        case "ReduceL1" | "ReduceL2" | "ReduceSumSquare" if arithmetic.reduces_no_axis(site):
+            return arithmetic.sum_of_one_term
+        case "ReduceL2" | "ReduceLogSum" if is_on_integers(site):
+            raise site.refusal("integers")
+        case "ReduceLogSum":
+            return arithmetic.log_of_sum
+        case "ReduceMean" if site.is_one_of(site.input(0), "int32"):
+            return arithmetic.reduced_in_int64
+        case "ReduceMax" | "ReduceMin" if site.is_one_of(site.input(0), "bool"):
+            return arithmetic.reduced_in_int64
+        case "AveragePool" if not pooling.is_plain(site):
+            return pooling.average_pool
+        case "MaxPool" if not pooling.is_plain(site):
+            return pooling.max_pool
+        case "BatchNormalization" if site.attributes.get("training_mode"):
+            return normalisations.norm_by_the_batch
+        case "BatchNormalization" if site.rank(site.input(0)) == 1 or not site.attributes.get(
+            "spatial", 1
+        ):
+            return normalisations.batch_norm_by_element
+        case "LayerNormalization" if not normalisations.is_plain_layer_norm(site):
+            return normalisations.layer_norm
+        case "GroupNormalization":
+            return normalisations.group_norm
+        case "MeanVarianceNormalization":
+            return normalisations.mean_variance_norm
+        case "RMSNormalization":
+            return normalisations.root_mean_square_norm
+    return None
 
 
-def _root_mean_square_norm(site: Site) -> None:
-    x, scale = site.node.input
-    shape, axis = site.shape(x), site.attributes.get("axis", -1)
-    wide, axes = site.cast(x, np.float32), np.arange(len(shape))[axis:]
-    mean = _mean(site, site.emit("Mul", wide, wide), axes)
-    mean = site.emit("Add", mean, np.float32(site.attributes.get("epsilon", 1e-5)))
-    normalised = site.cast(site.emit("Div", wide, site.emit("Sqrt", mean)), site.dtype(scale))
-    site.emit("Mul", normalised, scale, out=site.node.output[0])
-
-
-def expansion_for(site: Site) -> Expansion | None:
-    """None for a node that the importer can take as it is."""
+def _for_moves(site: Site) -> Expansion | None:
     node = site.node
     match node.op_type:
         case "Resize" | "Upsample":
             return resize
-        case "Sum":
-            return _additions
         case "Squeeze" | "Unsqueeze" if site.rank(site.input(1)) == 0:
             return _axes_as_a_vector
         case "GatherElements":
@@ -196,32 +267,26 @@ def expansion_for(site: Site) -> Expansion | None:
             return _gather_slices
         case "Dropout":
             return _dropout
-        case "RMSNormalization":
-            return _root_mean_square_norm
-        case "BatchNormalization" if site.attributes.get("training_mode"):
-            return _norm_by_the_batch
-        case "AveragePool" if not pooling.is_plain(site):
-            return pooling.average_pool
-        case "MaxPool" if not pooling.is_plain(site):
-            return pooling.max_pool
         case "Concat" if any(site.is_empty(name) for name in node.input):
             return _concat
-        case "Pow" if (
-            len(dtypes := set(map(site.dtype, node.input))) > 1 or dtypes.pop().kind == "i"
-        ):
-            return _power
-        case "LRN" | "Elu" | "Selu" if site.dtype(site.input(0)) != np.float32:
-            return _in_fp32
-        case "Pad" if site.text("mode", "constant") != "constant" and _pads(site).min() < 0:
-            return _padding_by_table
+        case "Split" if any(site.is_empty(name) for name in node.output):
+            return _split_as_slices
+        case "Slice" if "starts" in site.attributes:
+            return _slice_by_inputs
+        case "Slice" if _overshoots(site):
+            return _slice_within_extents
+        case "Pad" if site.text("mode", "constant") != "constant":
+            is_plain = _pads(site).min() >= 0 and not _has_a_varying_value(site)
+            return None if is_plain else _padding_by_table
+        case "Pad" if _has_a_varying_value(site):
+            return _padding_by_an_input
         case "SpaceToDepth" if site.text("mode", "DCR") == "CRD":
             return _space_to_depth
-        case "LayerNormalization" if any(node.output[1:]):
-            return _as_defined
-        case "ConvTranspose" if "output_shape" in site.attributes or site.text(
-            "auto_pad", ""
-        ).startswith("SAME"):
-            return _explicit_transposed_padding
-        case "Gemm" if site.is_empty(node.input[0]) or site.rank(node.input[0]) not in (2, None):
-            return _as_defined
-    return _as_defined if node.op_type in ONLY_AS_DEFINED else None
+    return None
+
+
+def expansion_for(site: Site) -> Expansion | None:
+    """None for a node that the importer can take as it is."""
+    if site.node.op_type in ONLY_AS_DEFINED:
+        return _as_defined
+    return _for_arithmetic(site) or _for_reductions(site) or _for_moves(site)

@@ -1,6 +1,6 @@
 """One node of an ONNX graph that is being written out in simpler operators."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,13 +59,20 @@ class Site:
             raise self.refusal("an input whose type cannot be told")
         return helper.tensor_dtype_to_np_dtype(self.types[name].tensor_type.elem_type)
 
+    def is_one_of(self, name: str, *dtypes: str) -> bool:
+        """False if the type cannot be told: an earlier node is then at fault."""
+        return name in self.types and self.dtype(name).name in dtypes
+
+    def constant(self, name: str) -> Array | None:
+        """None unless it is small, and the model fixes it."""
+        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+
     def value(self, position: int, what: str) -> Array | None:
         """An input that must be constant; None if it is left out or empty."""
         if not (name := self.input(position)):
             return None
-        if name not in self._constants:
+        if (array := self.constant(name)) is None:
             raise self.refusal(f"{what} that the model does not fix")
-        array = numpy_helper.to_array(self._constants[name])
         return array if array.size else None
 
     def fresh_name(self) -> str:
@@ -85,6 +92,13 @@ class Site:
 
     def cast(self, name: str, dtype: Any, out: str = "") -> str:
         return self.emit("Cast", name, out=out, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reduce(self, operator: str, x: str, axes: Iterable[int], keepdims: int = 1) -> str:
+        """In the form that the model's opset has."""
+        numbers = np.array(list(axes), np.int64)
+        if self.opset >= (13 if operator == "ReduceSum" else 18):
+            return self.emit(operator, x, numbers, keepdims=keepdims)
+        return self.emit(operator, x, axes=numbers.tolist() or None, keepdims=keepdims)
 
     def finish(self, result: str) -> None:
         self.emit("Identity", result, out=self.node.output[0])
