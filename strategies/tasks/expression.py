@@ -1,5 +1,6 @@
 """The value of one output element, as a tree over loads and index arithmetic."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
@@ -11,12 +12,24 @@ from strategies.tasks.node import Node, Rewrite
 
 @dataclass(frozen=True)
 class Const(Node):
+    """Equal to another if either can stand for the other: NaN for NaN, but not -0.0 for 0.0."""
+
     value: float
     dtype: str = "float32"
 
     @property
     def kind(self) -> str:
         return self.dtype
+
+    @property
+    def _identity(self) -> tuple[str, str | float]:
+        return self.dtype, float(self.value).hex() if self.dtype == "float32" else self.value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and self._identity == other._identity
+
+    def __hash__(self) -> int:
+        return hash(self._identity)
 
 
 TRUE, FALSE = Const(True, "bool"), Const(False, "bool")
@@ -130,8 +143,8 @@ class Reduce(Node):
 
     @property
     def neutral(self) -> Const:
-        largest = float("inf") if self.kind == "float32" else 2**63 - 1
-        return Const({"add": 0, "mul": 1, "max": -largest, "min": largest}[self.combine], self.kind)
+        low, high = (-math.inf, math.inf) if self.kind == "float32" else (-(2**63), 2**63 - 1)
+        return Const({"add": 0, "mul": 1, "max": low, "min": high}[self.combine], self.kind)
 
 
 @dataclass(frozen=True)
@@ -154,6 +167,10 @@ def apply(name: str, *args: Node) -> Node:
         return Const(args[0] == FALSE, "bool")
     if name == "select" and args[0] in (TRUE, FALSE):
         return args[1] if args[0] == TRUE else args[2]
+    match name, args:
+        # As in Softplus and Mish. In fp32 the sum would lose a small x.
+        case "log", (Op("add", (Const(1), x) | (x, Const(1))),):
+            return apply("log1p", x)
     return Op(name, args, "bool" if name in _PREDICATES else args[-1].kind)
 
 
