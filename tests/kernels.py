@@ -64,9 +64,13 @@ def execute(task, gpu, choice, compiled, inputs):
     return memory[task.output.name]
 
 
-def run_model(model, inputs, target="gfx942", dtype=None, strategy=None, random=None, **knobs):
-    """The model's outputs. If a strategy is named, at least one task must have used it."""
-    graph, gpu, used = graph_of(model, dtype), find_product(target), set()
+def run_model(model, inputs, target="gfx942", dtype=None, **choice):
+    return run_graph(graph_of(model, dtype), inputs, target, **choice)
+
+
+def run_graph(graph, inputs, target="gfx942", strategy=None, random=None, **knobs):
+    """Its outputs. If a strategy is named, at least one task must have used it."""
+    gpu, used = find_product(target), set()
     memory = {port.buffer: inputs[name].ravel() for name, port in graph.inputs.items()}
     for step in graph.steps:
         choice, compiled = compiled_choice(step.task, gpu, strategy, random, **knobs)

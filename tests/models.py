@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from onnx import helper, numpy_helper
 
@@ -118,3 +119,20 @@ def assert_close(results, references, tolerance=1e-4):
 def saved(model, folder, name="model.onnx"):
     onnx.save(model, folder / name)
     return folder / name
+
+
+def parsed(body, inputs, weights=None, opset=17):
+    """From ONNX's text syntax, with inputs like the given arrays. The output is `y`."""
+    head = f'<ir_version: 10, opset_import: ["": {opset}]>'
+    model = onnx.parser.parse_model(f"{head} g () => (y) {{ {body} }}")
+    for name, array in inputs.items():
+        code = helper.np_dtype_to_tensor_dtype(array.dtype)
+        model.graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
+    for name, array in (weights or {}).items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def normal(*shape, scale=1.0, mean=0.0, seed=0, dtype="float32"):
+    values = np.random.default_rng([seed, *shape]).standard_normal(shape)
+    return (values * scale + mean).astype(dtype)

@@ -5,6 +5,7 @@ import platform
 import pytest
 
 import tuner
+from strategies.kernels.matrix_engine import instruction_numbers
 from tests import models
 from tuner.measure.devices import find_devices
 from tuner.measure.doctor import examine
@@ -32,9 +33,14 @@ def tuned_and_checked(model, folder, tolerance, **options):
     report = tuner.tune(models.saved(model, folder), log=log, time_s=20, **options)
     print(*report.tasks, f"failed: {report.failed}", sep="\n")
     assert set(report.failed) <= {"spills", "registers"}
+    if strategy := options.get("strategy"):
+        won = [task.strategy for task in report.tasks]
+        assert strategy in won, f"{strategy} won no task, so it was not tested: {won}"
     tuner.export(folder / "bundle", log=log)
     models.assert_close(
-        tuner.load(folder / "bundle")(**inputs), models.onnx_runtime(model, inputs), tolerance
+        tuner.load(folder / "bundle", cpu="target" in options)(**inputs),
+        models.onnx_runtime(model, inputs),
+        tolerance,
     )
 
 
@@ -47,7 +53,10 @@ def test_describe_the_machine():
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-4), ("float16", 8e-3)])
 @pytest.mark.parametrize("strategy", CASES)
 def test_a_strategy(strategy, dtype, tolerance, tmp_path):
-    tuned_and_checked(CASES[strategy](dtype), tmp_path, tolerance, strategy=strategy, trials=12)
+    model, gpu = CASES[strategy](dtype), find_devices(None)[0].gpu
+    if strategy == "matrix" and not instruction_numbers(gpu.arch, dtype):
+        pytest.skip(f"{gpu.arch.name} has no matrix instruction for {dtype}")
+    tuned_and_checked(model, tmp_path, tolerance, strategy=strategy, trials=12)
 
 
 def test_a_whole_model(tmp_path):

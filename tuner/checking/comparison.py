@@ -4,6 +4,7 @@ An element is right if |error| <= tolerance * (|reference| + scale), where the s
 mean square of the reference. The rounding of the type that it is stored in comes on top.
 """
 
+import math
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,8 +21,13 @@ SELF_CHECK_TOLERANCES = {"float32": 1e-3, "float16": 2e-2, "bfloat16": 1e-1}
 AVERAGE_SHARE = 1 / 4
 """Of the tolerance, what the average element may use. Rounding errors scatter, so the tolerance
 must allow for the largest of millions; a wrong factor or a lost term shifts every element."""
-OUTLIER_SHARE, OUTLIER_FACTOR = 1 / 2000, 5
+NEAR_MISS_SHARE, NEAR_MISS_FACTOR = 1 / 2000, 5
 """So many of a model's results may miss the tolerance, and by so much."""
+TIPPED_SHARE = 1 / 2000
+"""Of the results of a model with a floor or a comparison, so many may fall the other way."""
+SENSITIVE_SHARE = 1 / 4
+"""Of the results of a model that 16 bits do not suit as it stands, so many may differ between two
+runs on seeded inputs."""
 MASKED_BELOW = -1e3
 """What is added to a score to mask it is lower than this."""
 
@@ -113,24 +119,24 @@ class Expected:
 
 
 def model_mismatch(
-    result: Array, reference: Array, tolerance: float, can_tip: bool = False
+    result: Array, reference: Array, tolerance: float, outliers: float = 0
 ) -> str | None:
-    """How a model's output is wrong, if it is. A few elements may miss the tolerance a little.
-    If rounding errors `can_tip` a floor or a comparison in the model, they may miss it by far."""
+    """How a model's output is wrong, if it is. A few elements may miss the tolerance narrowly.
+    `outliers` is the share that may miss it by far, though never by a NaN or an infinity."""
     if result.shape != reference.shape:
         return f"the shape is {result.shape}, not {reference.shape}"
     if not result.size:
         return None
     result, reference, dtype = result.ravel(), reference.ravel(), result.dtype.name
     expected = Expected(reference, tolerance, dtype)
-    wrong = expected.wrong_elements(result)
-    allowed = int(result.size * OUTLIER_SHARE)
-    if can_tip and result.size >= _AVERAGED_AT_LEAST:
-        allowed += 1
-    if wrong.size > allowed:
+    missed = wrong = expected.wrong_elements(result)
+    excused = math.ceil(result.size * outliers) if result.size >= _AVERAGED_AT_LEAST else 0
+    if 0 < missed.size <= excused:
+        wrong = missed[~(np.isfinite(result[missed]) & np.isfinite(reference[missed]))]
+    elif 0 < missed.size <= result.size * NEAR_MISS_SHARE:
+        wrong = Expected(reference, NEAR_MISS_FACTOR * tolerance, dtype).wrong_elements(result)
+    if wrong.size:
         return expected.describe(result, wrong)
-    if wrong.size and can_tip:
-        wrong = wrong[~(np.isfinite(result[wrong]) & np.isfinite(reference[wrong]))]
-    elif wrong.size:
-        wrong = Expected(reference, OUTLIER_FACTOR * tolerance, dtype).wrong_elements(result)
-    return expected.describe(result, wrong) if wrong.size else expected.drift(result)
+    others = np.ones(result.size, bool)
+    others[missed] = False
+    return expected.drift(result, others)

@@ -29,6 +29,15 @@ def _shared_range(uses: Collection[Use], role: Role) -> tuple[int, int]:
     return max(use.low for use in having), min(use.high for use in having)
 
 
+def _plant_compared(
+    random: np.random.Generator, uses: Collection[Use], values: Array, share: float
+) -> None:
+    """Puts in the numbers that the values are compared with."""
+    for use in sorted((use for use in uses if use.role is Role.COMPARED), key=repr):
+        chosen = random.random(values.size) < share
+        values[chosen] = _whole_numbers(random, use.low, use.high, int(chosen.sum()))
+
+
 def _floats(random: np.random.Generator, uses: Collection[Use], size: int, scale: float) -> Array:
     roles = {use.role for use in uses}
     if Role.INDEX in roles:
@@ -40,7 +49,10 @@ def _floats(random: np.random.Generator, uses: Collection[Use], size: int, scale
         return random.uniform(0.1, 0.9, size)
     if Role.POSITIVE in roles:
         return random.uniform(1, 2, size)
-    return random.standard_normal(size, np.float32) * np.float32(scale)
+    values = random.standard_normal(size, np.float32) * np.float32(scale)
+    if roles == {Role.COMPARED}:
+        _plant_compared(random, uses, values, 1 - _COMPARED_SHARE)
+    return values
 
 
 def _integers(
@@ -63,10 +75,8 @@ def _integers(
         return _mask(random, size)
     values = _whole_numbers(random, max(low, limits.min), min(high, limits.max), size)
     # Such as the padding token, which would never come up among 30,000.
-    for use in sorted(uses, key=repr):
-        if use.role is Role.COMPARED and low <= use.low and use.high <= high:
-            chosen = random.random(size) < _COMPARED_SHARE
-            values[chosen] = _whole_numbers(random, use.low, use.high, int(chosen.sum()))
+    possible = [use for use in uses if low <= use.low and use.high <= high]
+    _plant_compared(random, possible, values, _COMPARED_SHARE)
     return values
 
 

@@ -46,8 +46,11 @@ def _drawn(graph: Graph, port: Port, random: np.random.Generator) -> Array:
     values = values.reshape(port.shape)
     is_index = any(use.role is Role.INDEX for use in uses)
     if values.ndim and values.size and not is_index and np.isin(values, (0, 1)).all():
-        # A causal model may give nothing but NaNs if the first token of a row is masked.
-        values[..., 0] = 1
+        # A padding mask. With holes in it, language models are far more sensitive than in use.
+        length = values.shape[-1]
+        lengths = random.integers(-(-3 * length // 4), length, (*port.shape[:-1], 1), endpoint=True)
+        lengths.flat[-1] = -(-3 * length // 4)
+        values[...] = np.arange(length) < lengths
     return values
 
 

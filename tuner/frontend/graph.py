@@ -13,6 +13,7 @@ from strategies.tasks.dtypes import DTYPES, Array, stored_as
 from strategies.tasks.expression import Load, Op
 from strategies.tasks.reference import Arithmetic, evaluate
 from strategies.tasks.task import OUTPUT, Task
+from tuner.checking.comparison import TIPPED_SHARE
 from tuner.checking.tipping import has_steps
 from tuner.checking.uses import VALUE, Use, Uses
 
@@ -142,9 +143,10 @@ class Graph:
         return casts | {buffer.dtype for task in self.tasks for buffer in task.buffers.values()}
 
     @cached_property
-    def can_tip(self) -> bool:
-        """Whether a rounding error can change a result by a whole step, as before a floor."""
-        return any(has_steps(tree) for task in self.tasks for tree in task.body.operands)
+    def tipped_share(self) -> float:
+        """Of its results, how many a rounding error may change by a whole step."""
+        trees = (tree for task in self.tasks for tree in task.body.operands)
+        return TIPPED_SHARE if any(map(has_steps, trees)) else 0
 
     @cached_property
     def uses(self) -> GraphUses:

@@ -119,11 +119,11 @@ class Judge:
         return outputs is not None
 
     def objection(
-        self, results: Mapping[str, Array], tolerance: float, can_tip: bool
+        self, results: Mapping[str, Array], tolerance: float, outliers: float
     ) -> str | None:
         if [array.shape for array in self.outputs] != [array.shape for array in results.values()]:
             self._ask_the_reference()
         for (name, ours), theirs in zip(results.items(), self.outputs, strict=True):
-            if mismatch := model_mismatch(ours, theirs, tolerance, can_tip):
+            if mismatch := model_mismatch(ours, theirs, tolerance, outliers):
                 return f"the output {name!r} differs from that of {self.name} ({mismatch})"
         return None

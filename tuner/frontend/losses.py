@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import ml_dtypes
 import numpy as np
@@ -15,7 +15,7 @@ from tuner.frontend.kept import Kept
 HEADROOM = 4
 """Other inputs give larger values than these, and Winograd's transform adds four of them."""
 PRODUCT_COST = 4
-"""A product in fp32 slows the model more than a tensor in fp32, so its error counts for less."""
+"""A product in fp32 slows a model more than a tensor in fp32, so its error counts for less."""
 _UNROUNDED = Arithmetic(np.float32)
 
 
@@ -31,6 +31,8 @@ class Loss:
     layer: str
     size: float
     """For an overflow the largest value; otherwise the mean squared relative error."""
+    is_last_resort: bool = False
+    """It errs no more than any product does, and the remedy would double its weights."""
 
 
 def _of_tensor(graph: Graph, buffer: str, size: float) -> Loss:
@@ -91,6 +93,13 @@ def _squared_error(result: Array, exact: Array) -> float:
     return float(errors @ errors / max(errors.size, 1))
 
 
+def _rounded_operands(graph: Graph, step: Step, squared_error: float) -> Loss:
+    has_weights = any(name in step.constants for name in step.task.operands)
+    is_usual = squared_error <= float(ml_dtypes.finfo(DTYPES[step.task.precision]).eps) ** 2
+    loss = _of_product(graph, step, squared_error / PRODUCT_COST)
+    return replace(loss, is_last_resort=has_weights and is_usual)
+
+
 def run_without_rounding(
     graph: Graph, inputs: Mapping[str, Array], flushes_subnormals: bool
 ) -> tuple[dict[str, Array], list[Loss]]:
@@ -110,7 +119,7 @@ def run_without_rounding(
         exact = evaluate(task.body, arrays, _UNROUNDED)
         if _is_narrow(task.precision):
             result = evaluate(task.body, arrays, step.arithmetic(flushes_subnormals))
-            losses.append(_of_product(graph, step, _squared_error(result, exact) / PRODUCT_COST))
+            losses.append(_rounded_operands(graph, step, _squared_error(result, exact)))
             narrow = [name for name in narrow if name not in step.only_multiplied]
         for name in narrow:
             rounded = {name: stored_as(arrays[name], task.buffers[name].dtype)}

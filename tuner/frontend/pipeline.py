@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import onnx
 from onnx import helper
 
@@ -55,7 +56,9 @@ def _graph(source: Source, shapes: Shapes) -> Graph:
 def build_graph(source: Source, shapes: Shapes) -> Graph:
     """It has yet to be `lowered`: between its steps, every float is fp32."""
     try:
-        return _graph(source, shapes)
+        # Folding constants may overflow or divide by zero, just as the model would.
+        with np.errstate(all="ignore"):
+            return _graph(source, shapes)
     except UnnamedImportError as error:
         where = culprit(source, partial(_graph, shapes=shapes))
         raise InputError(f"cannot import the operator {where}: {error}") from error

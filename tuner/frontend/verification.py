@@ -27,9 +27,12 @@ from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import WIDE, lowered
 from tuner.frontend.source import Source, source_of
 
-MARGIN = 0.5
+MARGIN = 2 / 3
 """The share of a 16-bit tolerance that these inputs may use, since others will use more."""
-_SHARES_MENDED = 0.5, 0.75, 0.9, 0.97, 0.995
+CHAOTIC_SHARE = 1 / 16
+"""Made-up inputs are harder than real ones: on random tokens, a language model gives a few rows
+that any rounding changes entirely. So few results are no reason to double its weights."""
+_SHARES_MENDED = 0.5, 0.75, 0.9, 0.98
 """Of the summed errors, one attempt after the other."""
 _LAYERS_NAMED = 5
 
@@ -44,8 +47,10 @@ def _remedy(losses: Iterable[Loss]) -> Kept:
     return reduce(or_, (loss.remedy for loss in losses), Kept())
 
 
-def _worst_first(losses: list[Loss]) -> Iterable[list[Loss]]:
+def _worst_first(losses: list[Loss]) -> list[list[Loss]]:
     """Ever longer lists of the worst, and at last all."""
+    if not losses:
+        return []
     losses = sorted(losses, key=lambda loss: -loss.size)
     totals = np.cumsum([loss.size for loss in losses])
     counts = {int(np.searchsorted(totals, share * totals[-1])) + 1 for share in _SHARES_MENDED}
@@ -53,10 +58,10 @@ def _worst_first(losses: list[Loss]) -> Iterable[list[Loss]]:
 
 
 def _import_fault(
-    judge: Judge, results: Mapping[str, Array], tolerance: float, can_tip: bool
+    judge: Judge, results: Mapping[str, Array], tolerance: float, outliers: float
 ) -> str | None:
-    objection = judge.objection(results, tolerance, can_tip)
-    if objection and judge.look_closer() and not judge.objection(results, tolerance, can_tip):
+    objection = judge.objection(results, tolerance, outliers)
+    if objection and judge.look_closer() and not judge.objection(results, tolerance, outliers):
         return None
     return objection
 
@@ -78,7 +83,7 @@ class Verifier:
         def check_part(part: Source) -> None:
             graph = lowered(build_graph(part, shapes), WIDE)
             judge, results = Judge(part, inputs), graph.evaluate(inputs)
-            if fault := _import_fault(judge, results, tolerance, graph.can_tip):
+            if fault := _import_fault(judge, results, tolerance, graph.tipped_share):
                 raise InputError(fault)
 
         where = culprit(self.source, check_part)
@@ -97,38 +102,56 @@ class Verifier:
                 f"kept in fp32, since values reach {largest:.3g} on {what}: {_listed(overflows)}"
             )
 
-    def check(self, graph: Graph, inputs: Mapping[str, Array], what: str = "the example") -> None:
-        """`graph` is as imported. Raises InputError if no precision makes it right."""
-        judge, shipped = Judge(self.source, inputs), lowered(graph, self.dtype, self.kept)
-        tolerance = coarsest(MODEL_TOLERANCES, shipped.dtypes)
+    def _note_if_unchecked(self, outputs: Mapping[str, Array], what: str) -> None:
+        for name, output in outputs.items():
+            if output.size and (output != output).all():
+                self.note(
+                    f"the model itself gives only NaN for {name!r} on {what}, so that checks"
+                    " little: give inputs that suit it with --inputs"
+                )
+
+    def check(self, graph: Graph, sample: Mapping[str, Array] | None = None) -> None:
+        """On the user's sample, or else on seeded inputs. `graph` is as imported. Raises
+        InputError if no precision makes it right."""
+        inputs = example_inputs(graph) if sample is None else sample
+        what = "seeded inputs" if sample is None else "the sample"
+        tolerance = coarsest(MODEL_TOLERANCES, lowered(graph, self.dtype).dtypes)
         tolerance = max(tolerance * MARGIN, MODEL_TOLERANCES[WIDE])
-
-        def objection(outputs: Mapping[str, Array]) -> str | None:
-            return judge.objection(outputs, tolerance, graph.can_tip)
-
+        judge, outliers = Judge(self.source, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
-        if not objection(outputs):
+        if not judge.objection(outputs, tolerance, outliers):
+            self._note_if_unchecked(outputs, what)
             return
         shipped = lowered(graph, self.dtype, self.kept)
         exact, losses = run_without_rounding(shipped, inputs, self.flushes_subnormals)
-        if fault := _import_fault(judge, exact, tolerance, graph.can_tip):
+        if fault := _import_fault(judge, exact, tolerance, outliers):
             raise self._refusal(inputs, tolerance, fault)
-        if not objection(outputs):
-            return
-        for worst in _worst_first(losses):
-            self.kept |= _remedy(worst)
-            if not (fault := objection(self._run(graph, inputs, what))):
-                self.note(f"kept in fp32, since 16 bits lose too much on {what}: {_listed(worst)}")
-                return
-        raise InputError(
-            f"16 bits lose too much in {_listed(worst)}, and fp32 does not help: {fault}"
-        )
+        mended: list[Loss] = []
+        for is_last_resort in (False, True):
+            if is_last_resort and sample is None:
+                outliers = CHAOTIC_SHARE
+            done = mended
+            for worst in _worst_first([x for x in losses if x.is_last_resort == is_last_resort]):
+                if not judge.objection(outputs, tolerance, outliers):
+                    break
+                mended = done + worst
+                self.kept |= _remedy(worst)
+                outputs = self._run(graph, inputs, what)
+        if fault := judge.objection(outputs, tolerance, outliers):
+            raise InputError(f"fp32 cannot mend what 16 bits lose in {_listed(losses)}: {fault}")
+        if mended:
+            self.note(f"kept in fp32, since 16 bits lose too much on {what}: {_listed(mended)}")
 
 
-def verified_graph(model: onnx.ModelProto, dtype: str | None = None) -> Graph:
+def verified_graph(
+    model: onnx.ModelProto,
+    dtype: str | None = None,
+    sample: Mapping[str, Array] | None = None,
+    note: Callable[[str], None] = lambda _: None,
+) -> Graph:
     """The graph that would ship, with the shapes that the model declares."""
     (shapes,) = bind_variants(model, [{}], note=lambda _: None)
-    verifier = Verifier(source_of(model), dtype)
+    verifier = Verifier(source_of(model), dtype, note=note)
     graph = build_graph(verifier.source, shapes)
-    verifier.check(graph, example_inputs(graph))
+    verifier.check(graph, sample)
     return lowered(graph, dtype, verifier.kept)

@@ -16,7 +16,7 @@ from strategies.tasks.reference import working_bytes
 from strategies.tasks.task import Task
 from tuner.compiler.identity import compiler_identity
 from tuner.errors import InputError
-from tuner.frontend.example import example_inputs, failed_index_check
+from tuner.frontend.example import failed_index_check
 from tuner.frontend.graph import Graph, with_distinct_names
 from tuner.frontend.kept import Kept
 from tuner.frontend.onnx_model import bind_variants, fingerprint, is_builtin, open_model
@@ -86,7 +86,7 @@ def _check_sample(verifier: Verifier, imported: list[Graph], sample: Sample) -> 
             f"the sample's {', '.join(map(repr, check.inputs))} gives {check.layer} an index"
             f" outside its table of {check.extent}"
         )
-    verifier.check(graph, sample.arrays, "the sample")
+    verifier.check(graph, sample.arrays)
 
 
 def _checked(
@@ -104,7 +104,7 @@ def _checked(
     if sample:
         _check_sample(verifier, imported, sample)
     for graph in imported:
-        verifier.check(graph, example_inputs(graph))
+        verifier.check(graph)
     options = replace(options, kept_in_fp32=verifier.kept.to_json())
     return _shipped(imported, options), options
 

@@ -2,12 +2,14 @@
 
 import importlib
 import importlib.util
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
 from logs.store import Location
 from strategies.tasks.dtypes import Array
 from tuner.bundle.manifest import Bundle
+from tuner.checking.comparison import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, model_mismatch
 from tuner.errors import GfxtuneError, InputError, TrialError
 from tuner.job.report import using_log
 from tuner.measure.devices import Device
@@ -26,6 +28,14 @@ class Job:
     outputs: dict[str, Array]
     """What the inputs should give."""
     tolerance: float
+    """Of the bundle's self-check."""
+
+    def require_same_work(self, peer: str, results: Mapping[str, Array]) -> None:
+        """A peer may round after every operator, so it gets twice our tolerance."""
+        tolerance = 2 * min(self.tolerance, max(SELF_CHECK_TOLERANCES.values()))
+        for name, wanted in self.outputs.items():
+            if mismatch := model_mismatch(results[name], wanted, tolerance, SENSITIVE_SHARE):
+                raise GfxtuneError(f"{peer} computes {name!r} differently: {mismatch}")
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from tuner.checking.comparison import model_mismatch
-from tuner.errors import GfxtuneError, InputError
+from tuner.errors import InputError
 from tuner.frontend.onnx_model import open_model
 from tuner.measure.devices import Device
 from tuner.peers.comparison import Job
@@ -56,11 +55,8 @@ def latency_us(job: Job, device: Device) -> float:
     def in_layout(layout: Any) -> float:
         model = TorchModel(graph, "cuda", getattr(torch, job.precision), layout)
         inputs = {name: model.tensor(array) for name, array in job.inputs.items()}
-        for name, result in model(inputs).items():
-            # PyTorch rounds after every operator; this only proves that the work is the same.
-            array = result.float().cpu().numpy()
-            if mismatch := model_mismatch(array, job.outputs[name], 10 * job.tolerance):
-                raise GfxtuneError(f"PyTorch computes {name!r} differently: {mismatch}")
+        results = model(inputs).items()
+        job.require_same_work("PyTorch", {name: x.float().cpu().numpy() for name, x in results})
         return graph_us(lambda: model(inputs))
 
     return min(map(in_layout, LAYOUTS))

@@ -207,7 +207,7 @@ def test_lowering_keeps_the_models_own_inputs_and_outputs():
 
 def verify(model, imported_from):
     graph = build_graph(source_of(imported_from), bind_shapes(model, {})[0])
-    Verifier(source_of(model)).check(graph, example_inputs(graph))
+    Verifier(source_of(model)).check(graph)
 
 
 def test_a_model_that_imports_wrongly_is_refused():
