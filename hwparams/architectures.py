@@ -4,8 +4,9 @@ from dataclasses import dataclass, replace
 
 KIB = 1024
 _GENERIC_TARGETS = {
-    "gfx9-generic": ("gfx900", "gfx906"),
+    "gfx9-generic": ("gfx900", "gfx902", "gfx904", "gfx906", "gfx909", "gfx90c"),
     "gfx9-4-generic": ("gfx942", "gfx950"),
+    "gfx10-1-generic": ("gfx101",),
     "gfx10-3-generic": ("gfx103",),
     "gfx11-generic": ("gfx110", "gfx115"),
     "gfx12-generic": ("gfx120",),
@@ -71,6 +72,7 @@ _CDNA2 = Architecture(
 _RDNA2 = Architecture(
     "gfx1030", 32, 2, 16, 1024, 16, 64, cus_per_processor=2, issue_cycles=1, has_dot2=True
 )
+_RDNA1 = replace(_RDNA2, max_waves_per_simd=20, register_granule=8)
 _RDNA3 = replace(_RDNA2, fma_per_cu_clock=128)
 _RDNA3_LARGE = replace(_RDNA3, register_file=1536, register_granule=24)
 
@@ -79,12 +81,15 @@ ARCHITECTURES = {
     for arch in (
         replace(_GCN, name="gfx803", fast_fma=False),
         _GCN,
+        replace(_GCN, name="gfx90c"),
         *(replace(_GCN, name=name, has_dot2=True) for name in ("gfx906", "gfx908")),
         replace(_CDNA2, matrix_flushes_subnormals=True),
         replace(_CDNA2, name="gfx942", cus_per_chiplet=38),
         replace(
             _CDNA2, name="gfx950", lds_bytes=160 * KIB, lds_bytes_per_clock=256, cus_per_chiplet=32
         ),
+        replace(_RDNA1, name="gfx1010", has_dot2=False),
+        *(replace(_RDNA1, name=name) for name in ("gfx1011", "gfx1012")),
         *(replace(_RDNA2, name=f"gfx103{stepping}") for stepping in range(7)),
         *(replace(_RDNA3, name=f"gfx{n}") for n in (1102, 1103, 1150, 1152, 1153)),
         *(replace(_RDNA3_LARGE, name=f"gfx{n}") for n in (1100, 1101, 1151, 1200, 1201)),
@@ -101,4 +106,11 @@ ARCHITECTURES = {
             vendor="nvidia",
         ),
     )
+}
+
+# LLVM also compiles for these rarer chips. Each takes the limits of the least of its generation.
+RELATIVES = {
+    **dict.fromkeys(("gfx801", "gfx802", "gfx805", "gfx810"), "gfx803"),
+    **dict.fromkeys(("gfx902", "gfx904", "gfx909"), "gfx900"),
+    "gfx1013": "gfx1010",
 }

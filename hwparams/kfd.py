@@ -6,7 +6,7 @@ from pathlib import Path
 from hwparams.architectures import KIB
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError
-from hwparams.report import Report, profile
+from hwparams.report import Report, profiles
 from hwparams.rocminfo import read_ascii
 
 TOPOLOGY = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -65,4 +65,5 @@ def read_kfd(path: Path = TOPOLOGY) -> list[Gpu]:
     nodes = {
         file: _properties(file) for file in sorted(files, key=lambda f: (len(f.parent.name), f))
     }
-    return [profile(_report(node, file)) for file, node in nodes.items() if node["simd_count"]]
+    reports = [_report(node, file) for file, node in nodes.items() if node["simd_count"]]
+    return list(profiles(reports).values())

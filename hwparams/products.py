@@ -28,6 +28,10 @@ _DISCRETE = (
     ("mi325x", "gfx942", 304, 2100, 6000, 32, 256, 256),
     ("mi355x", "gfx950", 256, 2400, 8000, 32, 256, 288),
     ("mi350x", "gfx950", 256, 2200, 8000, 32, 256, 288),
+    ("rx-5700-xt", "gfx1010", 40, 1905, 448, 4, 0, 8),
+    ("rx-5700", "gfx1010", 36, 1725, 448, 4, 0, 8),
+    ("v520", "gfx1011", 36, 1600, 512, 4, 0, 8),
+    ("rx-5500-xt", "gfx1012", 22, 1845, 224, 2, 0, 8),
     ("rx-6900-xt", "gfx1030", 80, 2250, 512, 4, 128, 16),
     ("rx-6800-xt", "gfx1030", 72, 2250, 512, 4, 128, 16),
     ("rx-6800", "gfx1030", 60, 2105, 512, 4, 128, 16),
@@ -38,22 +42,30 @@ _DISCRETE = (
     ("rx-7900-xtx", "gfx1100", 96, 2500, 960, 6, 96, 24),
     ("rx-7900-xt", "gfx1100", 84, 2400, 800, 6, 80, 20),
     ("rx-7900-gre", "gfx1100", 80, 2245, 576, 6, 64, 16),
+    ("w7900", "gfx1100", 96, 2500, 864, 6, 96, 48),
+    ("w7800", "gfx1100", 70, 2525, 576, 6, 64, 32),
+    ("w7800-48gb", "gfx1100", 70, 2525, 864, 6, 96, 48),
     ("rx-7800-xt", "gfx1101", 60, 2430, 624, 4, 64, 16),
     ("rx-7700-xt", "gfx1101", 54, 2544, 432, 4, 48, 12),
     ("rx-7600", "gfx1102", 32, 2655, 288, 2, 32, 8),
     ("rx-9060-xt", "gfx1200", 32, 3130, 320, 4, 32, 16),
+    ("rx-9060", "gfx1200", 28, 2990, 288, 4, 32, 8),
     ("rx-9070-xt", "gfx1201", 64, 2970, 640, 8, 64, 16),
     ("rx-9070", "gfx1201", 56, 2520, 640, 8, 64, 16),
+    ("rx-9070-gre", "gfx1201", 48, 2790, 432, 6, 48, 12),
+    ("r9700", "gfx1201", 64, 2920, 640, 8, 64, 32),
     ("h100", "sm_90", 132, 1980, 3350, 50, 0, 80),
 )
 # Their memory is the host's, so the bandwidths are typical figures and the sizes unknown.
 _INTEGRATED = (
+    ("ryzen-5000-igpu", "gfx90c", 8, 2000, 51, 1, 0, 0),
     ("steam-deck", "gfx1033", 8, 1600, 88, 1, 0, 0),
     ("radeon-680m", "gfx1035", 12, 2200, 102, 2, 0, 0),
     ("ryzen-7000-igpu", "gfx1036", 2, 2200, 83, 0.25, 0, 0),
     ("radeon-780m", "gfx1103", 12, 2700, 90, 2, 0, 0),
     ("radeon-890m", "gfx1150", 16, 2900, 120, 2, 0, 0),
     ("radeon-8060s", "gfx1151", 40, 2900, 256, 2, 32, 0),
+    ("radeon-8050s", "gfx1151", 32, 2800, 256, 2, 32, 0),
     ("radeon-860m", "gfx1152", 8, 3000, 120, 1, 0, 0),
     ("radeon-820m", "gfx1153", 2, 2800, 90, 1, 0, 0),
 )
@@ -74,7 +86,9 @@ PRODUCTS = {
     for name, arch, units, mhz, gbps, l2, l3, gib in rows
 }
 AMD_PRODUCTS = [gpu for gpu in PRODUCTS.values() if gpu.arch.vendor == "amd"]
-_BY_NAME = {gpu.arch.name: gpu for gpu in reversed(PRODUCTS.values())} | PRODUCTS
+_NICKNAMES = {"strix-halo": PRODUCTS["radeon-8060s"]}
+_BY_NAME = {gpu.arch.name: gpu for gpu in reversed(PRODUCTS.values())} | PRODUCTS | _NICKNAMES
+_NOT_OF_A_NAME = re.compile(r"amd|radeon|instinct|nvidia|graphics|\b(ai|pro)\b|\(tm\)|[\W_]")
 
 
 class UnknownGpuError(ValueError):
@@ -83,9 +97,7 @@ class UnknownGpuError(ValueError):
 
 def spelling(name: str) -> str:
     """A GPU's name without case, punctuation, feature flags or brand words."""
-    return re.sub(
-        r"amd|radeon|instinct|nvidia|graphics|\(tm\)|[\W_]", "", name.lower().split(":")[0]
-    )
+    return _NOT_OF_A_NAME.sub("", name.lower().split(":")[0])
 
 
 def find_product(name: str) -> Gpu:

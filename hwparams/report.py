@@ -1,10 +1,9 @@
 """Turns what a GPU says about itself into a profile, with the tables where it cannot be right."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from hwparams.architectures import ARCHITECTURES, KIB, Architecture
+from hwparams.architectures import ARCHITECTURES, KIB, RELATIVES, Architecture
 from hwparams.gpu import Gpu
 from hwparams.products import MIB, PRODUCTS, UnknownGpuError, spelling
 
@@ -22,13 +21,12 @@ class Report:
 
 
 def architecture_named(name: str) -> Architecture:
-    """An unknown chip gets the smallest limits of its generation, and no matrix instructions."""
     if name in ARCHITECTURES:
         return ARCHITECTURES[name]
-    if not re.fullmatch(r"gfx[0-9a-f]{3,4}", name):
-        raise UnknownGpuError(f"the architecture {name!r} is not supported")
-    return replace(
-        ARCHITECTURES["gfx1030" if len(name) == 7 else "gfx900"], name=name, has_dot2=False
+    if name in RELATIVES:
+        return replace(ARCHITECTURES[RELATIVES[name]], name=name)
+    raise UnknownGpuError(
+        f"the architecture {name!r} is not supported: gfxtune cannot compile for it"
     )
 
 
@@ -43,12 +41,13 @@ def _nearest_product(report: Report, arch: Architecture) -> Gpu:
     if not units:
         return family[0]
     # A partition of a large chip has a whole fraction of its units.
-    clock = report.values.get("clock_mhz", 0)
+    clock, memory_mib = report.values.get("clock_mhz", 0), report.values.get("memory_mib", 0)
     return min(
         family,
         key=lambda gpu: (
             gpu.compute_units != units,
             abs(gpu.compute_units - units) * (gpu.compute_units % units != 0),
+            abs(gpu.memory_mib - memory_mib) if memory_mib and gpu.compute_units == units else 0,
             abs(gpu.clock_mhz - clock),
         ),
     )
@@ -73,7 +72,7 @@ def profile(report: Report) -> Gpu:
     value("wave_size", arch.wave_size, arch.wave_size, arch.wave_size)
     sources["memory_gbps"] = fallback
     l2_bytes = int(product.l2_bytes * share)
-    return Gpu(
+    gpu = Gpu(
         name=report.name or f"{arch.name} ({units} CUs)",
         arch=replace(
             arch,
@@ -92,6 +91,25 @@ def profile(report: Report) -> Gpu:
         memory_mib=report.values.get("memory_mib", 0),
         sources=sources,
     )
+    # ROCm 6.3 reports the L2 of one chiplet, however many the device has.
+    if gpu.chiplets > 1 and gpu.l2_bytes == product.l2_bytes // product.chiplets:
+        sources["l2_bytes"] = f"{report.source}, times {gpu.chiplets} chiplets"
+        return replace(gpu, l2_bytes=gpu.l2_bytes * gpu.chiplets)
+    return gpu
+
+
+def profiles(reports: Sequence[Report]) -> dict[int, Gpu]:
+    """The supported GPUs of a machine, by their place among all. An unsupported one is an error
+    only if no discrete GPU is left, since an integrated one would be taken in its stead."""
+    gpus, refusal = {}, None
+    for index, report in enumerate(reports):
+        try:
+            gpus[index] = profile(report)
+        except UnknownGpuError as error:
+            refusal = error
+    if refusal and all(gpu.integrated for gpu in gpus.values()):
+        raise refusal
+    return gpus
 
 
 def default_index(gpus: Sequence[Gpu]) -> int:

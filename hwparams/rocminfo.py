@@ -6,7 +6,7 @@ from pathlib import Path
 from hwparams.architectures import KIB
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError
-from hwparams.report import Report, profile
+from hwparams.report import Report, profiles
 
 MAX_FILE_BYTES = 8 << 20
 _FIELDS = {
@@ -41,7 +41,7 @@ def read_rocminfo(path: Path) -> list[Gpu]:
     # An agent starts at its name. An ISA has a name too, but that belongs to the agent above.
     parts = re.split(r"^\W*Name:[ \t]*(?![ \t]|amdgcn)(\S*)", read_ascii(path), flags=re.M)
     agents = zip(parts[1::2], parts[2::2], strict=True)
-    gpus = [profile(_report(name, agent)) for name, agent in agents if name.startswith("gfx")]
-    if not gpus:
+    reports = [_report(name, agent) for name, agent in agents if name.startswith("gfx")]
+    if not reports:
         raise UnknownGpuError(f"{path} lists no AMD GPU: save one with `rocminfo > {path.name}`")
-    return gpus
+    return list(profiles(reports).values())

@@ -16,6 +16,14 @@ from hwparams.products import PRODUCTS, UnknownGpuError, find_product
         (" Radeon RX 7900 XT ", "rx-7900-xt"),
         ("7900xtx", "rx-7900-xtx"),
         ("R9 Nano", "r9-nano"),
+        ("AMD Radeon AI PRO R9700", "r9700"),
+        ("Radeon PRO W7900", "w7900"),
+        ("AMD Radeon PRO W7800 48GB", "w7800-48gb"),
+        ("RX 9070 GRE", "rx-9070-gre"),
+        ("9060", "rx-9060"),
+        ("Radeon 8050S Graphics", "radeon-8050s"),
+        ("Strix Halo", "radeon-8060s"),
+        ("gfx1010:xnack-", "rx-5700-xt"),
     ],
 )
 def test_names_are_understood_however_spelled(name, product):

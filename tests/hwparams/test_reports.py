@@ -4,7 +4,7 @@ import pytest
 
 from hwparams.kfd import read_kfd
 from hwparams.products import UnknownGpuError
-from hwparams.report import Report, default_index, profile
+from hwparams.report import Report, default_index, profile, profiles
 from hwparams.rocminfo import read_rocminfo
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -117,13 +117,43 @@ def test_reported_registers_limit_nothing():
     assert few.arch == many.arch
 
 
-def test_an_unknown_chip_gets_a_cautious_profile():
-    gpu = profile(
-        Report("hip", "gfx1010", "Radeon RX 5700 XT", {"compute_units": 40, "clock_mhz": 1900})
-    )
-    assert (gpu.arch.name, gpu.arch.wave_size, gpu.compute_units) == ("gfx1010", 32, 40)
+def test_a_rare_chip_gets_a_cautious_profile():
+    gpu = profile(Report("hip", "gfx1013", "BC-250", {"compute_units": 24, "clock_mhz": 1900}))
+    assert (gpu.arch.name, gpu.arch.wave_size, gpu.compute_units) == ("gfx1013", 32, 24)
     assert not gpu.arch.has_dot2
     assert gpu.sources["memory_gbps"] == "cautious guess"
+
+
+@pytest.mark.parametrize("arch", ["gfx1250", "gfx1310", "gfx940", "gfx1037", "gfx701"])
+def test_a_chip_that_we_cannot_compile_for_is_refused(arch):
+    with pytest.raises(UnknownGpuError, match=f"{arch}.*cannot compile"):
+        profile(Report("hip", f"{arch}:xnack-", "", {"compute_units": 64}))
+
+
+def test_it_hides_no_other_card_but_an_integrated_gpu_does_not_stand_in_for_it():
+    unknown, card, integrated = (
+        Report("hip", arch, "", {}) for arch in ("gfx1250", "gfx1100", "gfx1036")
+    )
+    assert list(profiles([unknown, integrated, card])) == [1, 2]
+    with pytest.raises(UnknownGpuError, match="gfx1250"):
+        profiles([unknown, integrated])
+
+
+@pytest.mark.parametrize(
+    ("arch", "units", "l2_mib"),
+    [("gfx942", 304, 32), ("gfx942", 152, 16), ("gfx942", 76, 8), ("gfx942", 38, 4),
+     ("gfx942", 228, 24), ("gfx950", 128, 16), ("gfx950", 64, 8)],
+)  # fmt: skip
+def test_l2_is_that_of_all_chiplets_whichever_is_reported(arch, units, l2_mib):
+    for reported_mib in (4, l2_mib):
+        values = {"compute_units": units, "l2_bytes": reported_mib * MIB}
+        assert profile(Report("hip", arch, "", values)).l2_bytes == l2_mib * MIB
+
+
+@pytest.mark.parametrize(("memory_mib", "gbps"), [(0, 960), (24560, 960), (46064, 864)])
+def test_cards_with_one_chip_and_no_name_are_told_apart_by_their_memory(memory_mib, gbps):
+    values = {"compute_units": 96, "clock_mhz": 2371, "memory_mib": memory_mib}
+    assert profile(Report("hip", "gfx1100", "AMD Radeon Graphics", values)).memory_gbps == gbps
 
 
 @pytest.mark.parametrize(

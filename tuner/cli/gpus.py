@@ -38,18 +38,22 @@ def targets(json: opt.Json = False) -> None:
     console().print(table(headers, rows, numbers=range(2, 7)))
 
 
-def _local_gpus() -> list[Gpu]:
-    """Through HIP if it works, else from the kernel driver; then NVIDIA's."""
-    from tuner.measure.devices import NoDeviceError, attached
+def _numbered(gpus: list[Gpu]) -> dict[str, Gpu]:
+    return {str(index): gpu for index, gpu in enumerate(gpus)}
 
-    gpus: list[Gpu] = []
+
+def _local_gpus() -> dict[str, Gpu]:
+    """By their --device: through HIP if it works, else from the kernel driver; then NVIDIA's."""
+    from tuner.measure.devices import NoDeviceError, devices_of
+
+    gpus: dict[str, Gpu] = {}
     for backend in ("hip", "cuda"):
         try:
-            gpus += attached(backend)
+            gpus |= {str(found).removeprefix("hip:"): found.gpu for found in devices_of(backend)}
         except NoDeviceError as error:
             if backend == "hip":
                 print(f"note: {error}", file=sys.stderr)
-                gpus += read_kfd(TOPOLOGY) if TOPOLOGY.is_dir() else []
+                gpus |= _numbered(read_kfd(TOPOLOGY)) if TOPOLOGY.is_dir() else {}
     return gpus
 
 
@@ -66,20 +70,21 @@ def devices(
     if rocminfo and kfd:
         raise InputError("give --rocminfo or --kfd, but not both")
     try:
-        gpus = read_rocminfo(rocminfo) if rocminfo else read_kfd(kfd) if kfd else _local_gpus()
+        saved = read_rocminfo(rocminfo) if rocminfo else read_kfd(kfd) if kfd else None
+        numbered = _local_gpus() if saved is None else _numbered(saved)
     except (UnknownGpuError, OSError) as error:
         raise InputError(str(error)) from error
+    gpus = list(numbered.values())
     amd = [gpu for gpu in gpus if gpu.arch.vendor == "amd"]
     default = default_index(amd) if amd else None
     listed = [gpu.attributes() | {"default": index == default} for index, gpu in enumerate(gpus)]
     if json:
         print_json(listed)
         return
-    for index, gpu in enumerate(listed):
-        number = index if index < len(amd) else f"cuda:{index - len(amd)}"
+    for number, gpu in zip(numbered, listed, strict=True):
         marks = [mark for mark in ("integrated", "default") if gpu[mark]]
         print(f"{number}: {gpu['name']}" + (f" ({', '.join(marks)})" if marks else ""))
-        rows = [(f"  {name}", gpu[name], source) for name, source in gpus[index].sources.items()]
+        rows = [(f"  {name}", gpu[name], source) for name, source in gpu["sources"].items()]
         console().print(table(("", "value", "from"), rows, numbers=range(1, 2)))
     if not listed:
         print("no GPU found")

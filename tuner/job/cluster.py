@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import cache
 from typing import Any, cast
 from urllib.parse import urlsplit
@@ -114,6 +115,11 @@ class _Cluster:
 
     def post(self, spec: str | None) -> list[Posting]:
         backend, which = parse_device(spec)
+        if not ray.cluster_resources().get("GPU"):
+            raise NoDeviceError(
+                "the Ray cluster counts no GPU: Ray finds AMD's only if the package amdsmi is"
+                " installed, so start each node with `ray start --num-gpus N`"
+            )
         host = ray.remote(num_cpus=0, num_gpus=1)(_Host)
         hosts = [host.remote() for _ in range(int(ray.available_resources().get("GPU", 0)))]
         asked = {each.do.remote("find", backend): each for each in hosts}  # type: ignore[attr-defined]
@@ -128,9 +134,11 @@ class _Cluster:
                 reason = str(error or reason)
         if not found:
             raise NoDeviceError(f"the Ray cluster has no GPU for {backend}: {reason}")
-        chosen = choose_devices(which or "all", [device for _, device in found])
+        # Ray shows each host its GPU as the first, so here they go by their place in the cluster.
+        numbered = [replace(device, index=place) for place, (_, device) in enumerate(found)]
+        chosen = [found[device.index] for device in choose_devices(which or "all", numbered)]
         # Ray frees the other GPUs as their handles go.
-        return [(_Station(self, h), d) for h, d in found if any(d is each for each in chosen)]
+        return [(_Station(self, holder), device) for holder, device in chosen]
 
     def close(self) -> None:
         with self._in_ray:

@@ -8,7 +8,7 @@ from functools import cache
 
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError
-from hwparams.report import default_index, profile
+from hwparams.report import default_index, profile, profiles
 from tuner.errors import InputError
 from tuner.measure.cuda import Cuda
 from tuner.measure.driver import Driver, DriverError
@@ -44,11 +44,13 @@ def driver_of(backend: str) -> Driver:
     return Cuda() if backend == "cuda" else Hip()
 
 
-def attached(backend: str) -> list[Gpu]:
-    """At least one, or NoDeviceError says why there is none."""
+def _attached(backend: str, wanted: int | None) -> dict[int, Gpu]:
     vendor = "NVIDIA" if backend == "cuda" else "AMD"
     try:
-        gpus = [profile(report) for report in driver_of(backend).reports()]
+        reports = driver_of(backend).reports()
+        if wanted is not None and wanted < len(reports):
+            return {wanted: profile(reports[wanted])}
+        gpus = profiles(reports)
     except (DriverError, UnknownGpuError) as error:
         raise NoDeviceError(f"no usable {vendor} GPU: {error}") from error
     if not gpus:
@@ -56,12 +58,14 @@ def attached(backend: str) -> list[Gpu]:
     return gpus
 
 
-def devices_of(backend: str) -> list[Device]:
+def devices_of(backend: str, wanted: int | None = None) -> list[Device]:
+    """The supported ones, or only that with the index `wanted` if there is one. At least one, or
+    NoDeviceError says why there is none."""
     overrides = (v for name, v in os.environ.items() if name.startswith("HSA_OVERRIDE_GFX_VERSION"))
     override = ",".join(sorted(overrides))
     return [
         Device(backend, index, gpu, driver_of(backend).text("bus", index), override)
-        for index, gpu in enumerate(attached(backend))
+        for index, gpu in _attached(backend, wanted).items()
     ]
 
 
@@ -79,12 +83,13 @@ def choose_devices(which: str, devices: Sequence[Device]) -> list[Device]:
         first = devices[default_index([device.gpu for device in devices])]
         twins = [d for d in devices if (d.gpu, d.gfx_override) == (first.gpu, first.gfx_override)]
         return twins if which else [first]
-    if int(which) >= len(devices):
+    chosen = [device for device in devices if device.index == int(which)]
+    if not chosen:
         listed = ", ".join(f"{device} ({device.gpu.name})" for device in devices)
         raise NoDeviceError(f"there is no device {devices[0].backend}:{which}, only {listed}")
-    return [devices[int(which)]]
+    return chosen
 
 
 def find_devices(spec: str | None, backend: str = "hip") -> list[Device]:
     backend, which = parse_device(spec, backend)
-    return choose_devices(which, devices_of(backend))
+    return choose_devices(which, devices_of(backend, int(which) if which.isdecimal() else None))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import GfxtuneError
-from tuner.measure.devices import attached, driver_of, find_devices
+from tuner.measure.devices import driver_of, find_devices
 from tuner.measure.driver import DriverError
 from tuner.workers import Pool
 
@@ -40,13 +40,14 @@ def _text(path: Path) -> str:
 
 
 def _kfd(root: Path) -> Iterator[Finding]:
-    node = root / "dev/kfd"
-    if not node.exists():
+    # Under WSL2 the GPU is Windows's, behind /dev/dxg.
+    nodes = [name for name in ("kfd", "dxg") if (root / "dev" / name).exists()]
+    if not nodes:
         fix = "load the amdgpu module; in a container, pass --device /dev/kfd --device /dev/dri"
-        yield Finding("kfd", "error", "/dev/kfd does not exist", fix)
-    elif not os.access(node, os.R_OK | os.W_OK):
+        yield Finding("kfd", "error", "/dev/kfd does not exist, nor does WSL2's /dev/dxg", fix)
+    elif not os.access(root / "dev" / nodes[0], os.R_OK | os.W_OK):
         fix = "sudo usermod -aG render,video $USER, then log in again"
-        yield Finding("kfd", "error", "this user may not open /dev/kfd", fix)
+        yield Finding("kfd", "error", f"this user may not open /dev/{nodes[0]}", fix)
 
 
 def _variables(root: Path, visible: int) -> Iterator[Finding]:
@@ -100,7 +101,7 @@ def _other_processes(root: Path) -> Iterator[Finding]:
 
 
 def _count_gpus() -> int:
-    return len(attached("hip"))
+    return len(driver_of("hip").reports())
 
 
 def _load_library() -> None:
@@ -126,7 +127,10 @@ def _through_hip() -> tuple[int, list[Finding]]:
         try:
             pool.call(_load_library, deadline_s=_DEADLINE_S)
         except DriverError as error:
-            fix = "install ROCm 5.7 or later (its HIP runtime is enough), or set ROCM_PATH to it"
+            fix = (
+                "install ROCm 5.7 or later (its HIP runtime is enough) on the system or in this"
+                " Python environment, or set ROCM_PATH to it"
+            )
             return 0, [Finding("hip-library", "error", str(error), fix)]
         except GfxtuneError as error:
             return 0, [Finding("hip-library", "error", str(error), "reinstall ROCm")]

@@ -14,6 +14,10 @@ from tuner.measure.devices import Device
 from tuner.workers import Pool
 
 PEERS = ("torch", "migraphx")
+_WHERE_TO_FIND = {
+    "migraphx": ", or not on the path: ROCm keeps it in its lib folder, so add that"
+    " (such as /opt/rocm/lib) to PYTHONPATH"
+}
 DEADLINE_S = 3600
 """MIOpen compiles and times its solvers the first time that it sees a layer."""
 
@@ -41,7 +45,8 @@ def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     if peer not in PEERS:
         raise InputError(f"cannot compare against {peer!r}: choose {' or '.join(PEERS)}")
     if importlib.util.find_spec(peer) is None:
-        raise InputError(f"the Python package {peer} is not installed")
+        where = _WHERE_TO_FIND.get(peer, "")
+        raise InputError(f"the Python package {peer} is not installed{where}")
     hint = "name the model that it was tuned from with --model"
     if model is None:
         try:

@@ -20,6 +20,8 @@ _LOWERINGS = {"float16": "quantize_fp16", "bfloat16": "quantize_bf16"}
 def latency_us(job: Job, device: Device) -> float:
     if device.backend != "hip":
         raise InputError(f"MIGraphX does not run on {device.gpu.name}")
+    if job.precision == "bfloat16" and not hasattr(migraphx, "quantize_bf16"):
+        raise InputError(f"MIGraphX has bf16 from ROCm 6.4 on, and this is {migraphx.__version__}")
     device.open().close()  # makes it this thread's device
     with TemporaryDirectory() as scratch:
         onnx.save(open_model(job.model), path := Path(scratch, "model.onnx"))

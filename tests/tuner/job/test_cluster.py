@@ -12,6 +12,7 @@ import pytest
 from tests import fake_hip, models
 from tests.conftest import ROOT, rows
 from tests.daemons import Daemon, wait_until
+from tuner.errors import InputError
 
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
 TOKEN = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": "a-token-for-tests"}
@@ -85,3 +86,13 @@ def test_a_cluster_that_is_not_there_is_one_quick_error(gfxtune):
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
         assert "cannot reach a Ray cluster" in gfxtune.error("tune", "resnet50", "--ray", address)
+
+
+def test_a_cluster_that_counts_no_gpu_is_told_how_to(monkeypatch):
+    ray = pytest.importorskip("ray")
+    from tuner.job.cluster import _Cluster
+
+    for name in ("cluster_resources", "available_resources"):
+        monkeypatch.setattr(ray, name, lambda: {"CPU": 2})
+    with pytest.raises(InputError, match=r"amdsmi.*ray start --num-gpus"):
+        _Cluster().post(None)

@@ -57,6 +57,10 @@ def test_each_problem_is_named(findings, set_up, check, detail):
     assert detail in findings(**set_up)[check]
 
 
+def test_wsl2_needs_no_kfd(findings):
+    assert "kfd" not in findings(files={"dev/kfd": None, "dev/dxg": ""})
+
+
 def test_a_kfd_that_this_user_may_not_open_is_named(findings, monkeypatch):
     monkeypatch.setattr(os, "access", lambda path, mode: False)
     assert "may not open" in findings()["kfd"]

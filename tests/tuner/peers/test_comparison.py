@@ -1,6 +1,8 @@
+import json
 import shutil
 
 from tests import models
+from tests.conftest import ROOT
 
 # Stands in for MIGraphX, and holds its caller to the order and arguments of the real API.
 MIGRAPHX = """
@@ -31,7 +33,7 @@ def with_migraphx(gfxtune, rocm, tuned, source=MIGRAPHX):
     shutil.copytree(tuned.folder / "bundle", gfxtune.folder / "bundle")
     (gfxtune.folder / "site").mkdir()
     (gfxtune.folder / "site" / "migraphx.py").write_text(source)
-    gfxtune.with_gpu(rocm[6]).environment["PYTHONPATH"] = str(gfxtune.folder / "site")
+    gfxtune.with_gpu(rocm[6]).environment["PYTHONPATH"] = f"{gfxtune.folder}/site:{ROOT}"
     return "bench", "bundle", "--against", "migraphx"
 
 
@@ -51,3 +53,15 @@ def test_what_goes_wrong_is_one_error(gfxtune, rocm, tuned):
     failure = gfxtune.error(*command, "--model", tuned.folder / "model.onnx", status=1)
     assert "migraphx could not run the model" in failure
     assert "no kernels for this chip" in failure
+
+
+def test_a_missing_migraphx_is_told_where_rocm_keeps_it(gfxtune, tuned):
+    error = gfxtune.error("bench", tuned.folder / "bundle", "--against", "migraphx")
+    assert "/opt/rocm/lib" in error and "PYTHONPATH" in error
+
+
+def test_bf16_needs_the_migraphx_of_rocm_6_4(gfxtune, rocm, tuned):
+    command = with_migraphx(gfxtune, rocm, tuned)
+    path = gfxtune.folder / "bundle/manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"precision": "bfloat16"}))
+    assert "ROCm 6.4" in gfxtune.error(*command, "--log", tuned.folder / "gfxtune.db")
