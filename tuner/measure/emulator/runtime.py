@@ -1,5 +1,6 @@
 """Completes runtime.ll with the routines that differ by access size or matrix instruction."""
 
+import threading
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -12,6 +13,7 @@ from tuner.compiler.llvm import host_machine, optimise
 LDS_ACCESS_BYTES = (2, 4, 8, 12, 16, 32)
 AMD_MATRIX_INSTRUCTIONS = [row for row in MATRIX_INSTRUCTIONS if "amdgcn" in row.intrinsic]
 MAILBOX_BYTES = 8192
+_compiling_runtime = threading.Lock()
 
 
 def _lds_access(size: int, writes: bool) -> str:
@@ -144,9 +146,16 @@ def jit(source: str) -> Any:
     return engine
 
 
-@cache
 def runtime() -> tuple[Any, str]:
     """The compiled runtime, whose routines kernels can then call, and their declarations."""
+    # `cache` alone lets two threads compile one each. The one that it drops would be freed,
+    # while LLVM's table of symbols, and the kernels linked by it, still point there.
+    with _compiling_runtime:
+        return _compiled_runtime()
+
+
+@cache
+def _compiled_runtime() -> tuple[Any, str]:
     parts = [files(__package__).joinpath("runtime.ll").read_text()]
     parts += [_lds_access(size, writes) for size in LDS_ACCESS_BYTES for writes in (False, True)]
     parts += [_matrix(number, row) for number, row in enumerate(AMD_MATRIX_INSTRUCTIONS)]
