@@ -5,16 +5,26 @@ from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 
-import strategies
-from hwparams import matrix
+_ROOT = Path(__file__).parents[2]
+# All our code that shapes a candidate's kernels, their check or their latency.
+_SOURCES = (
+    "hwparams/**/*.py",
+    "strategies/**/*.py",
+    "tuner/compiler/**/*.py",
+    "tuner/measure/**/*.py",
+    "tuner/measure/**/*.ll",
+    "tuner/search/candidates.py",
+    "tuner/search/estimate.py",
+    "tuner/job/judges.py",
+    "tuner/job/worker_side.py",
+)
 
 
 @cache
 def compiler_identity() -> str:
-    """The versions of TVM and llvmlite, and a hash of all our code that shapes a kernel."""
+    """The versions of TVM and llvmlite, and a hash of those sources."""
     digest = hashlib.sha256()
-    folders = Path(strategies.__file__).parent, Path(__file__).parent
-    sources = [source for folder in folders for source in sorted(folder.rglob("*.py"))]
-    for source in (*sources, Path(matrix.__file__)):
-        digest.update(source.read_bytes())
+    for pattern in _SOURCES:
+        for path in sorted(_ROOT.glob(pattern)):
+            digest.update(path.read_bytes())
     return f"tvm {version('apache-tvm')}, llvmlite {version('llvmlite')}, {digest.hexdigest()[:12]}"

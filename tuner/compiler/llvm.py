@@ -11,6 +11,10 @@ llvm.initialize_all_asmprinters()
 
 @cache
 def gpu_machine(triple: str, processor: str, features: str = "") -> Any:
+    if processor.startswith(("gfx11", "gfx12")):
+        # LLVM 22 has miscompiles where it uses the halves of registers, as it does on gfx11 by
+        # default. No check of the IR could see them.
+        features = ",".join(filter(None, (features, "-real-true16")))
     target = llvm.Target.from_triple(triple)
     return target.create_target_machine(processor, features, opt=3, reloc="pic", codemodel="small")
 

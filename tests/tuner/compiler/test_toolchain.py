@@ -1,6 +1,7 @@
 """Faults of TVM's AMD back end, each of which the compiler has to mend or avoid."""
 
 import re
+import subprocess
 from contextlib import closing
 from dataclasses import replace
 
@@ -9,8 +10,10 @@ from tvm import tirx
 from tvm.tirx.script import builder as T
 
 from benchmarks.assembly import Assembly, declared, run_tool
+from hwparams.architectures import RELATIVES
 from hwparams.matrix import MATRIX_INSTRUCTIONS
 from hwparams.products import find_product
+from hwparams.report import architecture_named
 from strategies.interface import Footprint, Program
 from strategies.kernels.builder import Lds, build_kernel
 from strategies.tasks.index import as_index
@@ -18,7 +21,7 @@ from strategies.tasks.task import Buffer
 from tests import models
 from tests.kernels import FAMILIES, compiled_choice
 from tuner.compiler import amdgpu
-from tuner.compiler.llvm import gpu_machine, optimise
+from tuner.compiler.llvm import assembly_of, gpu_machine, optimise
 from tuner.compiler.pipeline import compile_candidate, compile_program
 from tuner.errors import TrialError
 from tuner.workers import Pool
@@ -72,6 +75,34 @@ def test_the_code_object_declares_what_is_launched(target, llvm_tools):
     )
     assert re.search(r"ABI Version: +3\n", run_tool("llvm-readelf", binary.code, "-h")), "version 5"
     assert "hf" not in run_tool("llvm-readelf", binary.code, "--symbols")
+
+
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1151"])
+def test_no_upper_half_of_a_register_is_named(target, llvm_tools):
+    def halves(code):
+        return [text for text in Assembly(code).instructions if re.search(r"\bv\d+\.h\b", text)]
+
+    binary = convolution(target, "float16")
+    assert halves(binary.code) == []
+    assert not re.search(r"\bv\d+\.[lh]\b", assembly_of(binary.llvm_ir, target))
+    with_true16 = binary.llvm_ir.replace(
+        '"target-cpu"', '"target-features"="+real-true16" "target-cpu"'
+    )
+    assert halves(emitted(with_true16, target))
+
+
+@pytest.mark.parametrize("name", ["gfx90c", "gfx1010", "gfx1011", "gfx1012", *RELATIVES])
+def test_what_the_tables_say_of_a_lesser_chip_is_what_llvm_says(name, llvm_tools):
+    source = """define amdgpu_kernel void @k(ptr addrspace(1) %out, <2 x half> %a) {
+      %sum = fadd <2 x half> %a, %a
+      store <2 x half> %sum, ptr addrspace(1) %out
+      ret void
+    }"""
+    arch, target = architecture_named(name), ["-triple=amdgcn", f"-mcpu={name}"]
+    assert declared(emitted(source, name))["wavefront_size"] == arch.wave_size
+    dot2 = b"v_dot2_f32_f16 v0, v1, v2, v3"
+    assembler = subprocess.run(["llvm-mc-22", *target], input=dot2, capture_output=True)
+    assert (assembler.returncode == 0) == arch.has_dot2
 
 
 def test_vector_loads_carry_their_real_alignment():
