@@ -3,6 +3,7 @@
     python run_bundle.py BUNDLE in.npz out.npz
 
 NumPy has no bf16, so such inputs and outputs are their bits, as uint16.
+It checks neither the files nor the indices in the inputs; docs/formats.md says how to.
 """
 
 import ctypes
@@ -54,10 +55,9 @@ else:
 
 hip("hipInit", 0)
 stream = make("hipStreamCreateWithFlags", 0)
-memory = {
-    name: make("hipMalloc", c_size_t(math.prod(buffer["shape"]) * dtype_of(name).itemsize))
-    for name, buffer in buffers.items()
-}
+lengths = {name: math.prod(b["shape"]) * dtype_of(name).itemsize for name, b in buffers.items()}
+# A kernel may read up to the next multiple of 16 bytes.
+memory = {name: make("hipMalloc", c_size_t(n + -n % 16)) for name, n in lengths.items()}
 weights = deserialize((folder / manifest["weights"]).read_bytes())
 contents = {name: bytes(weight["data"]) for name, weight in weights}
 for name, data in (contents | {n: inputs[n].tobytes() for n in manifest["inputs"]}).items():

@@ -16,6 +16,7 @@ import sys
 import time
 import zlib
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -30,7 +31,7 @@ PROTOTYPES = {
     "hipInit": "u", "hipGetDeviceCount": "p", "hipSetDevice": "i", "hipDeviceGetAttribute": "pii",
     "hipGetDeviceProperties": "pi", "hipGetDevicePropertiesR0600": "pi", "hipMemGetInfo": "pp",
     "hipMalloc": "pz", "hipFree": "p", "hipHostMalloc": "pzu", "hipHostFree": "p",
-    "hipHostGetDevicePointer": "ppu", "hipMemcpyHtoDAsync": "ppzp", "hipMemcpyDtoHAsync": "ppzp",
+    "hipEventQuery": "p", "hipMemcpyHtoDAsync": "ppzp", "hipMemcpyDtoHAsync": "ppzp",
     "hipMemcpyDtoDAsync": "ppzp", "hipMemsetD8Async": "pbzp", "hipModuleLoadData": "pp",
     "hipModuleUnload": "p", "hipModuleGetFunction": "ppp", "hipModuleLaunchKernel": "puuuuuuuppp",
     "hipStreamCreateWithFlags": "pu", "hipStreamDestroy": "p", "hipStreamQuery": "p",
@@ -44,7 +45,8 @@ C_TYPES = {"p": "void*", "z": "unsigned long", "u": "unsigned", "i": "int", "b":
 MI210 = {"name": "AMD Instinct MI210", "arch": "gfx90a:sramecc+:xnack-", "processors": 104}
 RX7900 = {"name": "Radeon RX 7900 XTX", "arch": "gfx1100", "processors": 48}
 IGPU = {"name": "AMD Radeon Graphics", "arch": "gfx1036", "processors": 1, "integrated": 1}
-COHERENT = 0x40000000
+DISABLE_TIMING, DISABLE_SYSTEM_FENCE = 0x2, 0x20000000
+COLD_CACHE_US = 3
 
 
 def build(root, rocm):
@@ -69,7 +71,9 @@ def build(root, rocm):
     (root / "lib").mkdir(parents=True)
     (root / "shim.c").write_text("\n".join(lines))
     compiler = [sys.executable, "-m", "ziglang", "cc", "-O1", "-shared", "-fPIC", "-nostdlib"]
-    subprocess.run([*compiler, "shim.c", "-o", f"lib/libamdhip64.so.{rocm}"], cwd=root, check=True)
+    name = f"libamdhip64.so.{rocm}"
+    command = [*compiler, "shim.c", f"-Wl,-soname,{name}", "-o", f"lib/{name}"]
+    subprocess.run(command, cwd=root, check=True)
     return root
 
 
@@ -98,10 +102,16 @@ class Runtime:
     """Work is queued, and runs only when the host asks, as it may on a GPU. Time is made up:
     each launch takes 2 µs, and 1 ns for each of its work-items.
 
+    What a download brings stays in the GPU's cache until a system fence, which is made by a
+    finished wait for the stream, or by an event that does not disable it. Such an event also leaves
+    the cache cold for the next kernel.
+
     Settings, as JSON in $FAKE_HIP: `devices`, `graphs`, `bundle`, `blocking_calls`, `stall_s`;
     `faults`, a folder in which the files abort, hang, sticky, wrong, nan and fast each cause that
     once; `always`, one of those; and `resets`, how many starts find no GPU after an abort;
-    `diary`, a file that gets the device, start and end of each run of queued work.
+    `diary`, a file that gets the device, start and end of each run of queued work; `dispatch_us`,
+    the host's time to enqueue one thing, which before ROCm 7 each node of a graph is; `stuck`, for
+    a stream that never finishes; `free_bytes`, and `bytes_per_us` for fills.
     """
 
     def __init__(self, rocm):
@@ -112,6 +122,8 @@ class Runtime:
         self.objects, self.memory, self.kernels = {}, {}, {}
         self.queue, self.capture, self.device = [], None, 0
         self.clock_us, self.sticky = 0.0, False
+        self.host_us, self.cached_downloads, self.is_cold = 0.0, [], False
+        self.launches = 0
 
     def __call__(self, name, args):
         name = name.decode()
@@ -155,6 +167,7 @@ class Runtime:
         put(out, "Q", block.ctypes.data)
 
     def release(self, address):
+        assert not self.settings.get("stuck"), "this would never return"
         self.drain()
         require(self.memory.pop(address, None), 1)
 
@@ -166,12 +179,28 @@ class Runtime:
 
     def enqueue(self, stream, work):
         self.get(stream, "stream")
-        (self.queue if self.capture is None else self.capture).append(work)
+        if self.capture is None:
+            self.host_us += self.settings.get("dispatch_us", 0)
+            self.queue.append((self.host_us, work))
+        else:
+            self.capture.append(work)
+
+    def system_fence(self):
+        for target, data in self.cached_downloads:
+            target[...] = data
+        self.cached_downloads.clear()
+
+    def catch_up(self):
+        """The host has waited for all work."""
+        self.system_fence()
+        self.host_us = max(self.host_us, self.clock_us)
 
     def drain(self):
         started, had_work = time.monotonic(), bool(self.queue)
         while self.queue:
-            self.queue.pop(0)()
+            enqueued_us, work = self.queue.pop(0)
+            self.clock_us = max(self.clock_us, enqueued_us)
+            work()
         if had_work and "diary" in self.settings:
             with Path(self.settings["diary"]).open("a") as diary:
                 diary.write(f"[{self.device}, {started}, {time.monotonic()}]\n")
@@ -217,30 +246,32 @@ class Runtime:
         put(out, "Q", self.settings.get("memory", 1 << 32))
 
     def hipMemGetInfo(self, free, total):
-        put(free, "Q", 1 << 31)
+        put(free, "Q", self.settings.get("free_bytes", 1 << 31))
         put(total, "Q", 1 << 32)
 
     def hipMalloc(self, out, size):
         self.allocate(out, size, "device")
 
     def hipHostMalloc(self, out, size, flags):
-        self.allocate(out, size, "coherent" if flags & COHERENT else "pinned")
+        self.allocate(out, size, "pinned")
 
     hipFree = hipHostFree = release
-
-    def hipHostGetDevicePointer(self, out, address, flags):
-        self.rest_of(address, "coherent", "pinned")
-        put(out, "Q", address)
 
     def copy(self, target, source, size, stream):
         require(size <= min(target.size, source.size), 1)
         self.enqueue(stream, lambda: np.copyto(target[:size], source[:size]))
 
     def hipMemcpyHtoDAsync(self, target, source, *rest):
-        self.copy(self.rest_of(target, "device"), self.rest_of(source, "coherent", "pinned"), *rest)
+        self.copy(self.rest_of(target, "device"), self.rest_of(source, "pinned"), *rest)
 
-    def hipMemcpyDtoHAsync(self, target, source, *rest):
-        self.copy(self.rest_of(target, "coherent", "pinned"), self.rest_of(source, "device"), *rest)
+    def hipMemcpyDtoHAsync(self, target, source, size, stream):
+        if not size:
+            return
+        target, source = self.rest_of(target, "pinned"), self.rest_of(source, "device")
+        require(size <= min(target.size, source.size), 1)
+        self.enqueue(
+            stream, lambda: self.cached_downloads.append((target[:size], source[:size].copy()))
+        )
 
     def hipMemcpyHtoD(self, target, source, size):
         self.rest_of(target, "device")[:size] = at(source, size)
@@ -252,9 +283,14 @@ class Runtime:
         self.copy(self.rest_of(target, "device"), self.rest_of(source, "device"), *rest)
 
     def hipMemsetD8Async(self, target, value, size, stream):
-        self.copy(
-            self.rest_of(target, "device"), np.broadcast_to(np.uint8(value), size), size, stream
-        )
+        target = self.rest_of(target, "device")
+        require(size <= target.size, 1)
+
+        def fill():
+            target[:size] = value
+            self.clock_us += size / self.settings.get("bytes_per_us", 2e6)
+
+        self.enqueue(stream, fill)
 
     def hipModuleLoadData(self, out, image):
         require(at(image, 4).tobytes() == b"\x7fELF", 200)
@@ -312,16 +348,10 @@ class Runtime:
             f"{len(declared['.args'])}Q", at(parameters, 8 * len(declared[".args"]))
         )
         addresses = [struct.unpack("Q", at(slot, 8))[0] for slot in slots]
-        buffers = [self.rest_of(address, "device", "coherent") for address in addresses]
+        require(all(address % 16 == 0 for address in addresses), 1)
+        buffers = [self.rest_of(address, "device") for address in addresses]
         writes = [a.get(".actual_access") == "write_only" for a in declared[".args"]]
         self.enqueue(stream, lambda: self.execute(kernel, buffers, writes, grid[0], block[0]))
-        # The host learns of a write to coherent memory without asking.
-        if any(
-            self.memory[s][1] == "coherent" and s <= a < s + self.memory[s][0].size
-            for a in addresses
-            for s in self.memory
-        ):
-            self.drain()
 
     def execute(self, kernel, buffers, writes, workgroups, threads):
         if self.fault("abort"):
@@ -344,7 +374,9 @@ class Runtime:
         for name, value in (("wrong", 1e6), ("nan", np.nan)):
             if len(buffers[writes.index(True)]) > 4 and self.fault(name):
                 buffers[writes.index(True)][:4] = np.float32([value]).view(np.uint8)
-        self.clock_us += 2 + workgroups * threads / 1000
+        self.clock_us += 2 + workgroups * threads / 1000 + (COLD_CACHE_US if self.is_cold else 0)
+        self.is_cold = False
+        self.launches += 1
 
     def hipStreamCreateWithFlags(self, out, flags):
         self.new(out, "stream")
@@ -356,27 +388,46 @@ class Runtime:
         self.get(stream, "stream")
         was_busy = bool(self.queue)
         self.drain()
-        require(not was_busy, 600)
+        require(not was_busy and not self.settings.get("stuck"), 600)
+        self.catch_up()
 
     def hipStreamSynchronize(self, stream):
         require(self.settings.get("blocking_calls"), 801)
         self.drain()
+        self.catch_up()
         time.sleep(self.settings.get("stall_s", 0))
 
     def hipEventCreateWithFlags(self, out, flags):
-        self.new(out, "event", [])
+        require(not flags & ~(DISABLE_TIMING | DISABLE_SYSTEM_FENCE), 1)
+        self.new(out, "event", SimpleNamespace(flags=flags, time_us=None))
 
     def hipEventDestroy(self, event):
         self.destroy(event, "event")
 
     def hipEventRecord(self, event, stream):
-        times = self.get(event, "event")
-        self.enqueue(stream, lambda: times.append(self.clock_us))
+        event = self.get(event, "event")
+
+        def record():
+            event.time_us = self.clock_us
+            if not event.flags & DISABLE_SYSTEM_FENCE:
+                self.system_fence()
+                self.is_cold = True
+
+        self.enqueue(stream, record)
+
+    def hipEventQuery(self, event):
+        event = self.get(event, "event")
+        self.drain()
+        is_done = event.time_us is None or event.time_us <= self.host_us
+        self.host_us += 1
+        require(is_done, 600)
 
     def hipEventElapsedTime(self, out, start, stop):
         start, stop = self.get(start, "event"), self.get(stop, "event")
-        require(start and stop, 600)
-        put(out, "f", (stop[-1] - start[-1]) / 1000 * (0.01 if self.fault("fast") else 1))
+        require(not (start.flags | stop.flags) & DISABLE_TIMING, 400)
+        require(None not in (start.time_us, stop.time_us), 600)
+        elapsed_ms = (stop.time_us - start.time_us) / 1000
+        put(out, "f", elapsed_ms * (0.01 if self.fault("fast") else 1))
 
     def hipStreamBeginCapture(self, stream, mode):
         require(self.settings.get("graphs", True), 801)
@@ -390,7 +441,8 @@ class Runtime:
         self.new(out, "replay", list(self.get(graph, "graph")))
 
     def hipGraphLaunch(self, replay, stream):
-        for work in self.get(replay, "replay"):
+        nodes = self.get(replay, "replay")
+        for work in nodes if self.rocm < 7 else [lambda: [node() for node in nodes]]:
             self.enqueue(stream, work)
 
     def hipGraphDestroy(self, graph):
@@ -401,12 +453,15 @@ class Runtime:
 
 
 _callbacks = []
+runtime = None
+"""That of this process, once HIP has been called."""
 
 
 def install(rocm):
+    global runtime
     signature = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.POINTER(ctypes.c_ulong))
-    _callbacks.append(signature(Runtime(rocm)))
-    library = ctypes.CDLL(f"{os.environ['ROCM_PATH']}/lib/libamdhip64.so.{rocm}")
+    _callbacks.append(signature(runtime := Runtime(rocm)))
+    library = ctypes.CDLL(f"libamdhip64.so.{rocm}", os.RTLD_NOLOAD)
     ctypes.c_void_p.in_dll(library, "forward").value = ctypes.cast(
         _callbacks[-1], ctypes.c_void_p
     ).value

@@ -8,15 +8,18 @@ import numpy as np
 
 from tuner.measure.devices import driver_of
 
-float32, contiguous_format, waits = "torch.float32", None, []
+float32, int64 = "torch.float32", "torch.int64"
+contiguous_format, waits = None, []
 
 
 class Tensor:
     def __init__(self, shape, dtype):
-        self.shape, self.dtype, size = tuple(shape), dtype, math.prod(shape)
-        self.address = driver_of("hip").make("allocate", 4 * size)
-        memory = (ctypes.c_float * size).from_address(self.address)
-        self.values = np.ctypeslib.as_array(memory).reshape(shape)
+        self.shape, self.dtype = tuple(shape), dtype
+        element = np.dtype(dtype.removeprefix("torch."))
+        size = math.prod(shape) * element.itemsize
+        self.address = driver_of("hip").make("allocate", size)
+        memory = (ctypes.c_char * size).from_address(self.address)
+        self.values = np.frombuffer(memory, element).reshape(shape)
 
     def __dlpack_device__(self):
         return 10, 0
@@ -33,6 +36,12 @@ class Tensor:
 
 def empty(shape, dtype, device=0):
     return Tensor(shape, dtype)
+
+
+def on_gpu(array):
+    tensor = Tensor(array.shape, f"torch.{array.dtype}")
+    tensor.values[...] = array
+    return tensor
 
 
 def _stream(name):

@@ -5,6 +5,7 @@ import shutil
 import sqlite3
 from contextlib import closing
 
+import numpy as np
 import onnx
 import pytest
 
@@ -63,6 +64,15 @@ def test_its_bundle_runs_and_its_run_goes_on(old):
     old("resume", "--trials", 2)
     old("export", "again")
     assert_runs_right(old, "again")
+
+
+def test_its_bundle_runs_on_a_gpu(old, rocm):
+    model = onnx.load(old.folder / "model.onnx")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_value = 2
+    inputs = models.random_inputs(model)
+    np.savez(old.folder / "in.npz", **inputs)
+    old.with_gpu(rocm[6])("run", "bundle", "--inputs", "in.npz", "--outputs", "out.npz")
+    models.assert_close(dict(np.load(old.folder / "out.npz")), models.onnx_runtime(model, inputs))
 
 
 def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):

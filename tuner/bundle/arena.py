@@ -11,22 +11,25 @@ from tuner.measure.stream import ALIGNMENT
 class Arena:
     offsets: dict[str, int]
     inputs: range
-    """The inputs lie together, so that one copy moves them; the last bytes are for a ticket."""
+    """The inputs lie together, so that one copy moves them."""
     outputs: range
+    """Likewise the outputs, and with them the flags of the index checks."""
     size: int
 
 
 def plan_arena(manifest: Manifest) -> Arena:
     sizes = {name: round_up(entry.bytes, ALIGNMENT) for name, entry in manifest.buffers.items()}
+    roles = {name: entry.role for name, entry in manifest.buffers.items()}
+    roles |= {check.buffer: "output" for check in manifest.computed_checks}
     offsets: dict[str, int] = {}
 
     def lay_out(role: str, start: int) -> int:
-        for name, entry in manifest.buffers.items():
-            if entry.role == role:
+        for name in roles:
+            if roles[name] == role:
                 offsets[name], start = start, start + sizes[name]
         return start
 
-    inputs = range(lay_out("input", 0) + ALIGNMENT)
+    inputs = range(lay_out("input", 0))
     outputs = range(inputs.stop, lay_out("output", inputs.stop))
     size = base = lay_out("weight", outputs.stop)
     last_use = {name: n for n, launch in enumerate(manifest.launches) for name in launch.args}

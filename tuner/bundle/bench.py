@@ -32,9 +32,8 @@ class Benchmark:
 
 
 def bench(model: GpuModel) -> Benchmark:
-    manifest, stream, random = model.manifest, model.stream, np.random.default_rng(0)
-    entries = {name: manifest.buffers[name] for name in manifest.inputs}
-    inputs = {name: random.random(e.shape).astype(e.dtype) for name, e in entries.items()}
+    manifest, stream = model.manifest, model.stream
+    inputs, _ = model.bundle.self_check()
 
     def call_us() -> float:
         started = time.perf_counter()

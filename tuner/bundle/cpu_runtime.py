@@ -1,20 +1,24 @@
 """Runs a bundle's AMD kernels on the CPU, with every access checked."""
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 
 import numpy as np
 
+from hwparams.products import UnknownGpuError
 from hwparams.report import architecture_named
 from strategies.tasks.dtypes import Array
 from tuner.bundle.arena import plan_arena
-from tuner.bundle.manifest import Bundle
+from tuner.bundle.manifest import Bundle, Launch, require_in_range
 from tuner.errors import GfxtuneError, InputError, TrialError
 from tuner.measure.emulator.machine import Argument, CpuKernel
 from tuner.workers import usable_cores
 
 
 class CpuModel:
-    """Called like a GpuModel."""
+    """Called like a GpuModel. Between calls, nothing of it runs."""
 
     def __init__(self, bundle: Bundle) -> None:
         self.manifest = manifest = bundle.manifest
@@ -22,41 +26,65 @@ class CpuModel:
             raise InputError(
                 f"only AMD kernels run on the CPU, and this bundle is for {manifest.arch}"
             )
-        arch, self._weights = architecture_named(manifest.arch), bundle.weights()
+        try:
+            self._arch = architecture_named(manifest.arch)
+        except UnknownGpuError as error:
+            raise InputError(str(error)) from error
+        self._weights = bundle.weights()
         used = dict.fromkeys((launch.llvm_ir, launch.kernel) for launch in manifest.launches)
-        sources = [bundle.read(str(file)).decode(errors="replace") for file, _ in used]
-        # In launch order and in the background, so that a first call runs while the rest compile.
-        self._compiler = ThreadPoolExecutor(1)
-        self._kernels = {
-            key: self._compiler.submit(CpuKernel, source, key[1], arch)
-            for key, source in zip(used, sources, strict=True)
-        }
-        self._compiler.shutdown(wait=False)
+        self._sources = {key: bundle.read(str(key[0])).decode(errors="replace") for key in used}
+        self._kernels: dict[tuple[str | None, str], Future[CpuKernel]] = {}
+        self._lock = threading.Lock()
+        self._is_closed = False
 
     def close(self) -> None:
-        self._compiler.shutdown(cancel_futures=True)
+        with self._lock:
+            self._is_closed = True
+            self._kernels.clear()
+            self._weights.clear()
+
+    @contextmanager
+    def _compiling(self) -> Iterator[None]:
+        """In launch order and in the background, so that a first call runs while it compiles."""
+        compiler = ThreadPoolExecutor(1)
+        try:
+            for key, source in self._sources.items():
+                if key not in self._kernels or self._kernels[key].cancelled():
+                    self._kernels[key] = compiler.submit(CpuKernel, source, key[1], self._arch)
+            yield
+        finally:
+            compiler.shutdown(cancel_futures=True)
+
+    def _memory(self) -> dict[str, Array]:
+        """In the GPU's layout, so that a fault in the reuse of buffers shows here too."""
+        arena, buffers = plan_arena(self.manifest), self.manifest.buffers
+        raw = np.empty(arena.size, np.uint8)
+        return {
+            name: buffers[name].view(raw[offset : offset + buffers[name].bytes])
+            for name, offset in arena.offsets.items()
+        } | self._weights
+
+    def _run(self, launch: Launch, memory: Mapping[str, Array]) -> None:
+        output = Argument.output(launch.writes, memory[launch.writes])
+        arguments = [output if n == output.name else Argument(n, memory[n]) for n in launch.args]
+        try:
+            kernel = self._kernels[launch.llvm_ir, launch.kernel].result()
+            kernel.launch(arguments, np.arange(launch.grid[0]), launch.block[0], usable_cores())
+            output.require_written(launch.kernel)
+        except TrialError as error:
+            raise GfxtuneError(f"{launch.task} is faulty ({error.cause}): {error}") from error
 
     def __call__(self, /, **inputs: Array) -> dict[str, Array]:
         manifest = self.manifest
-        manifest.check_inputs(inputs)
-        # The GPU's layout, so that a fault in the reuse of buffers shows here too.
-        arena = plan_arena(manifest)
-        raw = np.empty(arena.size, np.uint8)
-        memory = {
-            name: manifest.buffers[name].view(raw[offset : offset + manifest.buffers[name].bytes])
-            for name, offset in arena.offsets.items()
-        } | self._weights
-        for name, array in inputs.items():
-            memory[name][...] = array
-        for launch in manifest.launches:
-            output = Argument.output(launch.writes, memory[launch.writes])
-            arguments = [
-                output if n == output.name else Argument(n, memory[n]) for n in launch.args
-            ]
-            try:
-                kernel = self._kernels[launch.llvm_ir, launch.kernel].result()
-                kernel.launch(arguments, np.arange(launch.grid[0]), launch.block[0], usable_cores())
-                output.require_written(launch.kernel)
-            except TrialError as error:
-                raise GfxtuneError(f"{launch.task} is faulty ({error.cause}): {error}") from error
+        with self._lock:
+            if self._is_closed:
+                raise GfxtuneError("the model has been closed")
+            manifest.check_inputs(inputs)
+            memory = self._memory()
+            for name, array in inputs.items():
+                memory[name][...] = array
+            with self._compiling():
+                for launch in manifest.launches:
+                    self._run(launch, memory)
+        require_in_range(manifest.computed_checks, memory)
         return {name: memory[name].copy() for name in manifest.outputs}

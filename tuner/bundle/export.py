@@ -23,16 +23,16 @@ from strategies.registry import STRATEGIES
 from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
 from tuner.bundle.folder import replacing
-from tuner.bundle.manifest import FORMAT, MANIFEST, BufferEntry, Launch, Manifest
+from tuner.bundle.manifest import FORMAT, MANIFEST, BufferEntry, IndexCheckEntry, Launch, Manifest
 from tuner.bundle.schedules import schedules_json
+from tuner.bundle.weights import checksums_of
 from tuner.checking.comparison import SELF_CHECK_TOLERANCES, coarsest
 from tuner.checking.problems import pack_weight
 from tuner.compiler.binary import Binary, Compiled
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
-from tuner.compiler.utilities import compile_signal
 from tuner.errors import InputError
 from tuner.frontend.example import example_inputs
-from tuner.frontend.graph import Graph, Step
+from tuner.frontend.graph import Graph, IndexCheck, Step
 from tuner.workers import Workers
 
 WEIGHTS, SCHEDULES, SELF_CHECK = "weights.safetensors", "schedules.json", "self-check.npz"
@@ -120,6 +120,16 @@ class _Writer:
         for stem, binary in zip(winner.stems, winner.compiled.kernels, strict=True):
             self.launches.append(self.launch(stem, binary, step.task.name, names))
 
+    def index_check(self, check: IndexCheck) -> IndexCheckEntry:
+        return IndexCheckEntry(
+            buffer=self.names[check.buffer],
+            low=check.low,
+            high=check.high,
+            inputs=list(check.inputs),
+            layer=check.layer,
+            extent=check.extent,
+        )
+
     def write_self_check(self) -> None:
         """Raw bytes, since .npz has no bf16."""
         inputs, stream = example_inputs(self.graph), io.BytesIO()
@@ -133,7 +143,6 @@ def _write_variant(
 ) -> None:
     gpu, ask = Gpu.from_json(run.setup.gpu), partial(compilers.call, deadline_s=COMPILE_DEADLINE_S)
     with ThreadPoolExecutor(compilers.size) as threads:
-        signalling = threads.submit(ask, compile_signal, gpu)
         texts = {
             task: threads.submit(
                 ask, tir_of, task, gpu, trials[task.key].strategy, trials[task.key].knobs
@@ -147,8 +156,6 @@ def _write_variant(
         writer.write_self_check()
         writer.write(SCHEDULES, schedules_json(run, trials).encode())
         save_file(writer.weights, staged / WEIGHTS)
-        (signal,) = signalling.result().kernels
-        writer.write_kernel("signal", signal)
         for task, winner in winners.items():
             for stem, text in zip(winner.stems, texts[task].result(), strict=True):
                 writer.write(f"{stem}.tir", text.encode())
@@ -164,7 +171,8 @@ def _write_variant(
             buffers=writer.buffers,
             launches=writer.launches,
             weights=WEIGHTS,
-            signal=writer.launch("signal", signal, "signal", {name: name for name in signal.args}),
+            weights_crc32=checksums_of(staged / WEIGHTS),
+            index_checks=[writer.index_check(check) for check in graph.index_checks],
             self_check=SELF_CHECK,
             tolerance=coarsest(SELF_CHECK_TOLERANCES, graph.dtypes),
             files=writer.files,

@@ -1,9 +1,13 @@
-"""Calls a loaded bundle on tensors that are on its GPU already. Nothing is copied or awaited."""
+"""Calls a loaded bundle on tensors that are on its GPU already, without waiting for the result.
 
-from collections.abc import Mapping
+Only what the index checks need is copied to the host, to be looked at before the next call.
+"""
+
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
+from tuner.bundle.manifest import IndexCheckEntry, require_in_range
 from tuner.errors import InputError
 from tuner.measure.hip import loaded_libraries
 
@@ -28,6 +32,8 @@ class TensorCall:
             raise InputError("PyTorch has a HIP library of its own: import it before `tuner.load`")
         self._torch, self._manifest, self._index = torch, model.manifest, model.device.index
         self._stream = torch.cuda.ExternalStream(model.stream.handle, self._index)
+        self._model, self._downloaded = model, model.stream.event()
+        self._is_unchecked = False
         # Kernels that touch no input or output keep their arguments, and so can stay graphs.
         ports, self._steps = {*model.manifest.inputs, *model.manifest.outputs}, list[Any]()
         pairs = zip(model.manifest.launches, model.launches, strict=True)
@@ -50,6 +56,26 @@ class TensorCall:
             return tensor
         return tensor.clone(memory_format=self._torch.contiguous_format)
 
+    def _download(self, checks: Sequence[IndexCheckEntry], moved: Mapping[str, int]) -> None:
+        if not checks:
+            return
+        model = self._model
+        for name in {check.buffer for check in checks}:
+            address = moved.get(name, model.addresses[name])
+            model.stream.download(model.host_arrays[name], address)()
+        model.stream.record(self._downloaded)
+        self._is_unchecked = True
+
+    def check_indices(self, deadline_s: float) -> None:
+        """Those of the latest call, if they have not been checked yet."""
+        if self._is_unchecked:
+            stream = self._model.stream
+            stream.driver.select(self._index)
+            stream.wait_for(self._downloaded, deadline_s)
+            self._is_unchecked = False
+            preface = "the results of the previous call are wrong: "
+            require_in_range(self._manifest.index_checks, self._model.host_arrays, preface)
+
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         torch, manifest = self._torch, self._manifest
         manifest.check_names(inputs)
@@ -61,7 +87,10 @@ class TensorCall:
         addresses = {name: tensor.data_ptr() for name, tensor in tensors.items()}
         theirs = torch.cuda.current_stream(self._index)
         self._stream.wait_stream(theirs)
+        # Ahead of the kernels, so that the next call need not wait for them.
+        self._download(manifest.input_checks, addresses)
         for step in self._steps:
             step(addresses)()
+        self._download(manifest.computed_checks, addresses)
         theirs.wait_stream(self._stream)
         return {name: tensors[name] for name in manifest.outputs}

@@ -7,16 +7,20 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
 from strategies.tasks.dtypes import DTYPES, Array, itemsize
+from tuner.bundle.weights import read_tensors
 from tuner.errors import InputError
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
+_MALFORMED = ValueError, TypeError, LookupError, AttributeError, RecursionError
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,34 @@ class Launch:
 
 
 @dataclass(frozen=True)
+class IndexCheckEntry:
+    """A call is an error unless every element of `buffer` lies in low..high, both included."""
+
+    buffer: str
+    """An input, or a flag that a launch raises for an index that the model computes."""
+    low: int
+    high: int
+    inputs: list[str]
+    """Those that the index comes from."""
+    layer: str
+    extent: int
+    """The length of the table."""
+
+    def complaint(self, contents: Array) -> str | None:
+        if not contents.size or self.low <= contents.min() <= contents.max() <= self.high:
+            return None
+        table = f"the table of {self.extent} entries in layer {self.layer!r}"
+        if self.buffer not in self.inputs:
+            sources = " and ".join(f"input {name!r}" for name in self.inputs)
+            return f"an index that the model computes from {sources} is out of range for {table}"
+        place = np.argwhere(~((contents >= self.low) & (contents <= self.high)))[0].tolist()
+        return (
+            f"input {self.buffer!r} holds the index {contents[*place]} at {place}, which is out of"
+            f" the range {self.low}..{self.high} of {table}"
+        )
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     arch: str
@@ -62,7 +94,9 @@ class Manifest:
     buffers: dict[str, BufferEntry]
     launches: list[Launch]
     weights: str
-    signal: Launch
+    weights_crc32: list[int] | None
+    """Of each part of that file. Format 1 has none."""
+    index_checks: list[IndexCheckEntry]
     self_check: str
     tolerance: float
     files: dict[str, str]
@@ -70,6 +104,15 @@ class Manifest:
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
+
+    @cached_property
+    def input_checks(self) -> list[IndexCheckEntry]:
+        """Those that can be made before any launch."""
+        return [check for check in self.index_checks if check.buffer in self.inputs]
+
+    @cached_property
+    def computed_checks(self) -> list[IndexCheckEntry]:
+        return [check for check in self.index_checks if check.buffer not in self.inputs]
 
     def check_names(self, arrays: Mapping[str, Any]) -> None:
         if arrays.keys() != set(self.inputs):
@@ -83,6 +126,7 @@ class Manifest:
                 kinds = "a NumPy array or a tensor on the GPU"
                 raise InputError(f"input {name!r} must be {kinds}, not a {type(array).__name__}")
             self.check_input(name, array.dtype, array.shape)
+        require_in_range(self.input_checks, arrays)
 
     def check_input(self, name: str, dtype: Any, shape: Sequence[int]) -> None:
         """`dtype` is NumPy's, or a name."""
@@ -93,16 +137,44 @@ class Manifest:
             raise InputError(f"input {name!r} must be {wanted}, but is {got}")
 
 
+def require_in_range(
+    checks: Sequence[IndexCheckEntry], contents: Mapping[str, Array], preface: str = ""
+) -> None:
+    for check in checks:
+        if complaint := check.complaint(contents[check.buffer]):
+            raise InputError(preface + complaint)
+
+
 def _require(condition: object, what: str) -> None:
     if not condition:
         raise ValueError(what)
 
 
+def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
+    """It names a kernel that signalled the end of a call, and has nothing to check against."""
+    kept = {key: value for key, value in data.items() if key != "signal"}
+    return kept | {"weights_crc32": None, "index_checks": []}
+
+
+def _validate_index_checks(manifest: Manifest) -> None:
+    filled = {*manifest.inputs, *(launch.writes for launch in manifest.launches)}
+    for check in manifest.index_checks:
+        what = f"the index check of {check.buffer!r}"
+        _require(check.buffer in filled, f"{what} is of no input, nor of what a launch writes")
+        are_numbers = all(type(number) is int for number in (check.low, check.high, check.extent))
+        _require(are_numbers, f"{what} has no valid range")
+        _require(set(check.inputs) <= set(manifest.inputs), f"{what} names an unknown input")
+
+
 def _parse(data: dict[str, Any]) -> Manifest:
+    if data["format"] == 1:
+        data = _from_format_1(data)
+    else:
+        _require(type(data["weights_crc32"]) is list, "it has no checksums of the weights")
     records: dict[str, Any] = {
         "buffers": {name: BufferEntry(**entry) for name, entry in data["buffers"].items()},
         "launches": [Launch(**launch) for launch in data["launches"]],
-        "signal": Launch(**data["signal"]),
+        "index_checks": [IndexCheckEntry(**check) for check in data["index_checks"]],
     }
     manifest = Manifest(**data | records)
     for name, entry in manifest.buffers.items():
@@ -116,10 +188,15 @@ def _parse(data: dict[str, Any]) -> Manifest:
     used = {name for launch in manifest.launches for name in launch.args}
     unknown = used.union(manifest.inputs, manifest.outputs) - set(manifest.buffers)
     _require(not unknown, f"it does not declare {', '.join(sorted(unknown))}")
+    _validate_index_checks(manifest)
     files = [manifest.weights, manifest.self_check, *manifest.files.keys()]
     files += [name for x in manifest.launches for name in (x.code_object, x.llvm_ir or "")]
     _require(all(type(name) is str and "\0" not in name for name in files), "a name is not text")
     return manifest
+
+
+def _reason(error: Exception) -> str:
+    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
 
 
 @contextmanager
@@ -127,13 +204,13 @@ def _reading(folder: Path) -> Iterator[dict[str, Any]]:
     try:
         data = json.loads(_inside(folder, MANIFEST).read_bytes())
         version = data["format"]
-        _require(version == FORMAT, f"it has format {version}, and this gfxtune reads {FORMAT}")
+        is_known = version in range(1, FORMAT + 1)
+        _require(is_known, f"it has format {version}, and this gfxtune reads 1 to {FORMAT}")
         yield data
     except InputError:
         raise
-    except (ValueError, TypeError, LookupError, AttributeError, RecursionError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise InputError(f"cannot read {folder / MANIFEST}: {reason}") from error
+    except _MALFORMED as error:
+        raise InputError(f"cannot read {folder / MANIFEST}: {_reason(error)}") from error
 
 
 def _inside(folder: Path, name: str) -> Path:
@@ -174,22 +251,23 @@ class Bundle:
 
     def self_check(self) -> tuple[dict[str, Array], dict[str, Array]]:
         """Seeded inputs, and the outputs that they should give."""
-        manifest = self.manifest
-        with np.load(io.BytesIO(self.read(manifest.self_check))) as stored:
+        manifest, content = self.manifest, self.read(self.manifest.self_check)
+        with self._refusing(manifest.self_check), np.load(io.BytesIO(content)) as stored:
             names = zip([*manifest.inputs, *manifest.outputs], stored.values(), strict=True)
             arrays = {name: manifest.buffers[name].view(raw) for name, raw in names}
         return {n: arrays[n] for n in manifest.inputs}, {n: arrays[n] for n in manifest.outputs}
 
     def weights(self) -> dict[str, Array]:
-        from safetensors import SafetensorError, deserialize
-
-        path = _inside(self.folder, self.manifest.weights)
-        try:
-            stored = {
-                name: np.frombuffer(t["data"], np.uint8)
-                for name, t in deserialize(path.read_bytes())
-            }
-            entries = self.manifest.buffers.items()
+        manifest, path = self.manifest, _inside(self.folder, self.manifest.weights)
+        with self._refusing(manifest.weights):
+            stored = read_tensors(path, manifest.weights_crc32)
+            entries = manifest.buffers.items()
             return {name: e.view(stored[name]) for name, e in entries if e.role == "weight"}
-        except (SafetensorError, KeyError, ValueError) as error:
-            raise InputError(f"{path} is damaged, or not this bundle's: {error}") from error
+
+    @contextmanager
+    def _refusing(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (*_MALFORMED, BadZipFile, EOFError) as error:
+            what = f"{self.folder / name} is damaged, or not this bundle's"
+            raise InputError(f"{what}: {_reason(error)}") from error

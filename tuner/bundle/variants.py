@@ -1,13 +1,14 @@
 """A loaded bundle of several sets of input shapes."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
+from tuner.bundle.runtime import GpuModel
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.bundle.cpu_runtime import CpuModel
-    from tuner.bundle.runtime import GpuModel
 
 
 class Variants:
@@ -21,6 +22,9 @@ class Variants:
         }
 
     def __call__(self, /, **inputs: Any) -> dict[str, Any]:
+        for model in self.models:
+            if isinstance(model, GpuModel):
+                model.check_previous_call()
         self.manifest.check_names(inputs)
         shapes = tuple(tuple(getattr(inputs[name], "shape", ())) for name in self.manifest.inputs)
         if shapes not in self._by_shapes:
@@ -30,5 +34,6 @@ class Variants:
         return self._by_shapes[shapes](**inputs)
 
     def close(self) -> None:
-        for model in self.models:
-            model.close()
+        with ExitStack() as all_of_them:
+            for model in self.models:
+                all_of_them.callback(model.close)

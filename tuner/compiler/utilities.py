@@ -1,21 +1,13 @@
-"""Two small kernels that belong to no model."""
+"""A small kernel that belongs to no model."""
 
 from hwparams.gpu import Gpu
 from strategies.tasks.expression import Load, Reduce
-from strategies.tasks.index import Axis, Index, ravel
+from strategies.tasks.index import Axis, ravel
 from strategies.tasks.task import OUTPUT, Buffer, LoopNest, Task
 from tuner.compiler.binary import Compiled
 from tuner.compiler.pipeline import compile_candidate
 
 _ROW = 4096
-
-
-def compile_signal(gpu: Gpu) -> Compiled:
-    """Copies one integer from `ticket` to the output, which tells the host that a run is done."""
-    nest = LoopNest((), Load("ticket", Index(), "int32"), Index())
-    task = Task(nest, (Buffer("ticket", "int32", 1),), Buffer(OUTPUT, "int32", 1), "signal")
-    knobs = {"threads": gpu.arch.wave_size, "members": 1, "width": 1, "along": 0}
-    return compile_candidate(task, gpu, "loop-nest", knobs)
 
 
 def compile_eviction(gpu: Gpu, size: int) -> Compiled:

@@ -27,8 +27,6 @@ _OWN_FUNCTIONS: Functions = {
 
 
 class Cuda(Driver):
-    coherent_pinned_flags = 0x2
-
     def __init__(self) -> None:
         try:
             library = ctypes.CDLL("libcuda.so.1")

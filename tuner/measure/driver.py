@@ -22,7 +22,6 @@ FUNCTIONS: dict[str, tuple[str, str, Sequence[Any]]] = {
     "memory": ("hipMemGetInfo", "cuMemGetInfo_v2", [pointer, pointer]),
     "pin": ("hipHostMalloc", "cuMemHostAlloc", [pointer, c_size_t, c_uint]),
     "unpin": ("hipHostFree", "cuMemFreeHost", [pointer]),
-    "map": ("hipHostGetDevicePointer", "cuMemHostGetDevicePointer_v2", [pointer, pointer, c_uint]),
     "upload": ("hipMemcpyHtoDAsync", "cuMemcpyHtoDAsync_v2", [pointer, pointer, c_size_t, pointer]),
     "download": (
         "hipMemcpyDtoHAsync",
@@ -42,6 +41,7 @@ FUNCTIONS: dict[str, tuple[str, str, Sequence[Any]]] = {
     "event": ("hipEventCreateWithFlags", "cuEventCreate", [pointer, c_uint]),
     "destroy_event": ("hipEventDestroy", "cuEventDestroy_v2", [pointer]),
     "record": ("hipEventRecord", "cuEventRecord", [pointer, pointer]),
+    "query_event": ("hipEventQuery", "cuEventQuery", [pointer]),
     "elapsed": ("hipEventElapsedTime", "cuEventElapsedTime", [pointer, pointer, pointer]),
     "begin_capture": ("hipStreamBeginCapture", "cuStreamBeginCapture_v2", [pointer, c_int]),
     "end_capture": ("hipStreamEndCapture", "cuStreamEndCapture", [pointer, pointer]),
@@ -86,7 +86,8 @@ class DriverError(GfxtuneError):
 class Driver(ABC):
     """A vendor's library."""
 
-    coherent_pinned_flags: ClassVar[int]
+    pinned_flags: ClassVar[int] = 0
+    timing_event_flags: ClassVar[int] = 0
 
     def __init__(self, library: ctypes.CDLL, functions: Functions):
         self.functions = {}

@@ -3,7 +3,11 @@
 import ctypes
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from ctypes import c_int, c_void_p
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 
 from hwparams.report import Report
@@ -23,7 +27,8 @@ _ATTRIBUTES = {
 _INTEGRATED = 16
 # The gfx name is only in hipDeviceProp_t. The plain symbol fills the old layout in every release.
 _ARCH_NAME_OFFSETS = {"hipGetDevicePropertiesR0600": 1160, "hipGetDeviceProperties": 396}
-_MAPPED, _COHERENT = 0x2, 0x40000000
+_COHERENT = 0x40000000
+_DISABLE_SYSTEM_FENCE = 0x20000000
 
 
 def loaded_libraries() -> list[str]:
@@ -33,12 +38,31 @@ def loaded_libraries() -> list[str]:
     )
 
 
+def _copies_in(folder: Path) -> list[str]:
+    return [str(folder / name) for name in _SONAMES if (folder / name).exists()]
+
+
+def _installed_copies(root: Path) -> Iterator[str]:
+    """In order of preference."""
+    yield from loaded_libraries()  # such as PyTorch's
+    yield from _copies_in(root / "lib")
+    # ROCm from pip. It raises UnboundLocalError if the package that holds HIP is missing.
+    with suppress(ImportError, OSError, UnboundLocalError):
+        yield from map(str, import_module("rocm_sdk").find_libraries("amdhip64"))
+    # Found without an import, which for PyTorch takes seconds.
+    for package in filter(None, map(find_spec, ("_rocm_sdk_core", "torch"))):
+        for folder in package.submodule_search_locations or ():
+            yield from _copies_in(Path(folder, "lib"))
+
+
 def _open_library() -> ctypes.CDLL:
     root = Path(os.environ.get("ROCM_PATH") or os.environ.get("ROCM_HOME") or "/opt/rocm")
-    installed = loaded_libraries()  # such as PyTorch's
-    installed += [str(path) for name in _SONAMES if (path := root / "lib" / name).exists()]
-    reason = f"libamdhip64 is neither in {root / 'lib'} nor on the library path"
-    for name in installed[:1] or _SONAMES:
+    installed = next(_installed_copies(root), None)
+    reason = (
+        f"libamdhip64 is not in {root / 'lib'}, in this Python's ROCm or PyTorch packages,"
+        " or on the library path"
+    )
+    for name in [installed] if installed else _SONAMES:
         try:
             return ctypes.CDLL(name)
         except OSError as error:
@@ -47,7 +71,9 @@ def _open_library() -> ctypes.CDLL:
 
 
 class Hip(Driver):
-    coherent_pinned_flags = _MAPPED | _COHERENT
+    pinned_flags = _COHERENT
+    # By default each record writes L2 back and invalidates it, which would undo a warm-up.
+    timing_event_flags = _DISABLE_SYSTEM_FENCE
 
     def __init__(self) -> None:
         library = _open_library()

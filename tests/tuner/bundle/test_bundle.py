@@ -28,6 +28,11 @@ def edit(bundle, change):
     (bundle / "manifest.json").write_text(json.dumps(manifest))
 
 
+def with_check(**changes):
+    check = {"buffer": "image", "low": 0, "high": 9, "inputs": ["image"], "layer": "", "extent": 10}
+    return lambda manifest: manifest.update(index_checks=[check | changes])
+
+
 def moved_out_and_linked(file):
     file.symlink_to(file.rename(file.parent.parent / file.name))
 
@@ -35,7 +40,7 @@ def moved_out_and_linked(file):
 def test_the_manifest_is_enough_to_run_the_model(bundle, llvm_tools):
     manifest = json.loads((bundle / "manifest.json").read_text())
     assert [manifest[key] for key in ("format", "arch", "inputs", "outputs")] == [
-        1,
+        2,
         "gfx90a",
         ["image"],
         ["logits"],
@@ -89,7 +94,11 @@ def test_other_inputs_are_refused(bundle, inputs, message):
     ("damage", "message"),
     [
         (lambda b: (b / "manifest.json").write_text("{"), "cannot read"),
-        (lambda b: edit(b, lambda m: m.update(format=2)), "format 2"),
+        (lambda b: edit(b, lambda m: m.update(format=3)), "format 3"),
+        (lambda b: edit(b, lambda m: m.update(weights_crc32=None)), "no checksums"),
+        (lambda b: edit(b, with_check(buffer="nothing")), "check of 'nothing' is of no input"),
+        (lambda b: edit(b, with_check(high="9")), "no valid range"),
+        (lambda b: edit(b, with_check(inputs=["picture"])), "unknown input"),
         (lambda b: edit(b, lambda m: m.pop("launches")), "lacks 'launches'"),
         (lambda b: edit(b, lambda m: m["buffers"].pop("image")), "does not declare image"),
         (lambda b: edit(b, lambda m: m.update(weights="../weights.safetensors")), "outside itself"),

@@ -6,14 +6,14 @@ import pytest
 from hwparams.products import PRODUCTS
 from tests import models
 from tuner.compiler import cache
-from tuner.compiler.utilities import compile_signal
+from tuner.compiler.utilities import compile_eviction
 from tuner.job import worker_side
 from tuner.search.candidates import Candidates
 
 
 @pytest.fixture(scope="module")
 def kernel():
-    return compile_signal(PRODUCTS["mi50"])
+    return compile_eviction(PRODUCTS["mi50"], 1 << 20)
 
 
 def files():

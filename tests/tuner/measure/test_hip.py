@@ -125,7 +125,7 @@ def test_a_gpu_that_stays_away_stops_the_run_with_the_log_intact(gfxtune, rocm):
     gfxtune.with_gpu(rocm[7], resets=1000)
     (gfxtune.folder / "faults" / "abort").touch()
     models.saved(LAYER, gfxtune.folder)
-    script = "import sys, tuner.cli, tuner.job.judges as j; j.RECOVERY_S = 5; tuner.cli.main()"
+    script = "import tuner.cli, tuner.measure.station as s; s.RECOVERY_S = 10; tuner.cli.main()"
     assert (
         "does not answer"
         in gfxtune("-c", script, "tune", "model.onnx", "--trials", 4, python=True, status=1).stderr
@@ -154,11 +154,67 @@ def test_records_of_another_set_up_only_warm_start(gfxtune, rocm, change):
 
 def test_an_attached_gpu_that_is_not_in_the_tables_is_tuned_cautiously(gfxtune, rocm):
     gfxtune.with_gpu(
-        rocm[6], devices=[{"name": "Radeon RX 5700 XT", "arch": "gfx1010:xnack-", "processors": 20}]
+        rocm[6], devices=[{"name": "AMD BC-250", "arch": "gfx1013:xnack-", "processors": 12}]
     )
     done = gfxtune("tune", models.saved(LAYER, gfxtune.folder), "--trials", 2)
-    assert "gfx1010 is not in the tables" in done.stderr
+    assert "gfx1013 is not in the tables" in done.stderr
     assert "measured in total" in done.stdout
+
+
+def test_an_attached_gpu_that_we_cannot_compile_for_is_refused_and_keeps_its_number(gfxtune, rocm):
+    unknown = {"name": "AMD Instinct", "arch": "gfx1250", "processors": 128}
+    gfxtune.with_gpu(rocm[7], devices=[unknown, fake_hip.IGPU])
+    assert "'gfx1250' is not supported" in gfxtune.error("tune", "resnet50")
+    gfxtune.with_gpu(rocm[7], devices=[unknown, fake_hip.MI210])
+    assert "'gfx1250' is not supported" in gfxtune.error("tune", "resnet50", "--device", 0)
+    assert gfxtune("devices").stdout.startswith("1: AMD Instinct MI210 (default)")
+
+
+ROCM_SDK = """
+from pathlib import Path
+
+def find_libraries(*shortnames):
+    assert shortnames == ("amdhip64",)
+    return [Path(__file__).parent / "elsewhere/libamdhip64.so.7"]
+"""
+
+
+@pytest.mark.parametrize(
+    ("package", "source", "library"),
+    [
+        ("rocm_sdk", ROCM_SDK, "elsewhere/libamdhip64.so.7"),
+        ("_rocm_sdk_core", "", "lib/libamdhip64.so.7"),
+        ("torch", "raise SystemExit('too slow to import')", "lib/libamdhip64.so"),
+    ],
+    ids=["rocm", "rocm-sdk-core", "torch"],
+)
+def test_hip_is_found_where_pip_puts_it(gfxtune, rocm, package, source, library):
+    folder = gfxtune.folder / "site" / package
+    (folder / library).parent.mkdir(parents=True)
+    (folder / "__init__.py").write_text(source)
+    shutil.copy(rocm[7] / "lib/libamdhip64.so.7", folder / library)
+    gfxtune.environment["PYTHONPATH"] = f"{folder.parent}:{ROOT}"
+    assert [gpu["name"] for gpu in gfxtune.json("devices")] == [fake_hip.MI210["name"]]
+
+
+@pytest.mark.parametrize(("major", "graphs"), [(5, False), (6, True)])
+def test_short_kernels_are_not_timed_at_the_pace_of_a_slow_host(gfxtune, rocm, major, graphs):
+    small_memory = {"free_bytes": 4 << 20, "bytes_per_us": 16_000}  # which the double fills quickly
+    gfxtune.with_gpu(rocm[major], dispatch_us=20, graphs=graphs, **small_memory)
+    path = models.saved(models.gemm(8, 16, 8), gfxtune.folder)
+    report = gfxtune.json("tune", path, "--trials", 1, "--export", "bundle")
+    launches = json.loads((gfxtune.folder / "bundle/manifest.json").read_text())["launches"]
+    true_us = sum(2 + launch["grid"][0] * launch["block"][0] / 1000 for launch in launches)
+    assert report["latency_us"] == pytest.approx(true_us, rel=1e-3)
+    assert gfxtune.json("bench", "bundle")["p90_us"] == pytest.approx(true_us, rel=1e-3)
+
+
+def test_a_gpu_that_never_finishes_is_an_error_and_is_not_waited_for_again(gfxtune, rocm, tuned):
+    shutil.copytree(tuned.folder / "bundle", gfxtune.folder / "bundle")
+    script = "import tuner.cli, tuner.bundle.runtime as r; r.DEADLINE_S = 0.1; tuner.cli.main()"
+    gfxtune.with_gpu(rocm[6], stuck=True)
+    done = gfxtune("-c", script, "bench", "bundle", python=True, status=1)
+    assert "has not finished after 0.1 s" in done.stderr
 
 
 def test_a_bundle_checks_itself_and_its_gpu(gfxtune, rocm, tuned):
