@@ -69,9 +69,9 @@ class IndexCheckEntry:
     def complaint(self, contents: Array) -> str | None:
         if not contents.size or self.low <= contents.min() <= contents.max() <= self.high:
             return None
-        table = f"the table of {self.extent} entries in layer {self.layer!r}"
+        table = f"the table of {self.extent} entries in {self.layer}"
         if self.buffer not in self.inputs:
-            sources = " and ".join(f"input {name!r}" for name in self.inputs)
+            sources = " and ".join(f"input {name!r}" for name in self.inputs) or "shapes"
             return f"an index that the model computes from {sources} is out of range for {table}"
         place = np.argwhere(~((contents >= self.low) & (contents <= self.high)))[0].tolist()
         return (

@@ -10,6 +10,7 @@ _ROOT = Path(__file__).parents[2]
 _SOURCES = (
     "hwparams/**/*.py",
     "strategies/**/*.py",
+    "tuner/checking/**/*.py",
     "tuner/compiler/**/*.py",
     "tuner/measure/**/*.py",
     "tuner/measure/**/*.ll",
