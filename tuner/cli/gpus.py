@@ -81,10 +81,10 @@ def devices(
     if json:
         print_json(listed)
         return
-    for number, gpu in zip(numbered, listed, strict=True):
+    for (number, profile), gpu in zip(numbered.items(), listed, strict=True):
         marks = [mark for mark in ("integrated", "default") if gpu[mark]]
         print(f"{number}: {gpu['name']}" + (f" ({', '.join(marks)})" if marks else ""))
-        rows = [(f"  {name}", gpu[name], source) for name, source in gpu["sources"].items()]
+        rows = [(f"  {name}", gpu[name], source) for name, source in profile.sources.items()]
         console().print(table(("", "value", "from"), rows, numbers=range(1, 2)))
     if not listed:
         print("no GPU found")
