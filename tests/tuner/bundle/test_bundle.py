@@ -134,6 +134,16 @@ def test_buffers_are_reused_but_never_while_they_are_needed(bundle):
         assert uses[a][-1] < uses[b][0] or uses[b][-1] < uses[a][0]
 
 
+def test_a_checked_intermediate_is_never_reused_and_is_copied_with_the_outputs(bundle):
+    flag = Bundle(bundle).manifest.launches[0].writes
+    edit(bundle, with_check(buffer=flag))
+    manifest = Bundle(bundle).manifest
+    arena = plan_arena(manifest)
+    copied = {name: start for name, start in arena.offsets.items() if start in arena.outputs}
+    assert set(copied) == {"logits", flag} and len(set(copied.values())) == 2
+    assert copied[flag] + manifest.buffers[flag].bytes <= arena.outputs.stop
+
+
 def test_a_failed_export_leaves_the_old_bundle(bundle):
     before = sorted(bundle.parent.rglob("*"))
     with pytest.raises(OSError, match="full"), replacing(bundle) as staged:

@@ -22,9 +22,7 @@ def network(length):
     words = net("Gather", net.weight([TOKENS, 8]), ids, name="words")
     positions = net("Add", start, net.constant(np.array([2])))
     places = net("Gather", net.weight([POSITIONS, 8]), positions, name="places")
-    # Later intermediates, which would take the flag's memory if it were not kept.
-    x = net("Softmax", net("MatMul", net("Add", words, places), net.weight([8, 8])))
-    return net.model(y=net("MatMul", x, net.weight([8, 4])))
+    return net.model(y=net("MatMul", net("Add", words, places), net.weight([8, 4])))
 
 
 def given(ids=(-TOKENS, 0, TOKENS - 1), start=POSITIONS - 3):
