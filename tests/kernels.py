@@ -68,15 +68,17 @@ def run_model(model, inputs, target="gfx942", dtype=None, **choice):
     return run_graph(graph_of(model, dtype), inputs, target, **choice)
 
 
-def run_graph(graph, inputs, target="gfx942", strategy=None, random=None, **knobs):
-    """Its outputs. If a strategy is named, at least one task must have used it."""
-    gpu, used = find_product(target), set()
-    memory = {port.buffer: inputs[name].ravel() for name, port in graph.inputs.items()}
-    for step in graph.steps:
-        choice, compiled = compiled_choice(step.task, gpu, strategy, random, **knobs)
-        arrays = step.weights()
-        arrays |= {name: memory[buffer] for name, buffer in step.buffers.items() if name != "out"}
-        memory[step.buffers["out"]] = execute(step.task, gpu, choice, compiled, arrays)
-        used.add(choice.strategy)
-    assert strategy is None or strategy in used
-    return {name: memory[port.buffer].reshape(port.shape) for name, port in graph.outputs.items()}
+def run_graph(graph, inputs, target="gfx942", **choice):
+    return compiled_graph(graph, target, **choice)(inputs)
+
+
+def compiled_graph(graph, target, strategy=None, random=None, **knobs):
+    """A function from inputs to outputs. If a strategy is named, at least one task must use it."""
+    gpu = find_product(target)
+    kernels = {task: compiled_choice(task, gpu, strategy, random, **knobs) for task in graph.tasks}
+    assert strategy is None or strategy in {choice.strategy for choice, _ in kernels.values()}
+
+    def run(step, arrays):
+        return execute(step.task, gpu, *kernels[step.task], arrays | step.weights())
+
+    return lambda inputs: graph.evaluate(inputs, run)

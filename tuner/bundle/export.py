@@ -26,7 +26,7 @@ from tuner.bundle.folder import replacing
 from tuner.bundle.manifest import FORMAT, MANIFEST, BufferEntry, IndexCheckEntry, Launch, Manifest
 from tuner.bundle.schedules import schedules_json
 from tuner.bundle.weights import checksums_of
-from tuner.checking.comparison import SELF_CHECK_TOLERANCES, coarsest
+from tuner.checking.comparison import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, coarsest
 from tuner.checking.problems import pack_weight
 from tuner.compiler.binary import Binary, Compiled
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
@@ -175,6 +175,7 @@ def _write_variant(
             index_checks=[writer.index_check(check) for check in graph.index_checks],
             self_check=SELF_CHECK,
             tolerance=coarsest(SELF_CHECK_TOLERANCES, graph.dtypes),
+            outliers=SENSITIVE_SHARE if run.options.get("kept_in_fp32") else graph.tipped_share,
             files=writer.files,
         )
         (staged / MANIFEST).write_text(manifest.to_json())

@@ -16,6 +16,7 @@ import numpy as np
 
 from strategies.tasks.dtypes import DTYPES, Array, itemsize
 from tuner.bundle.weights import read_tensors
+from tuner.checking.comparison import TIPPED_SHARE
 from tuner.errors import InputError
 
 FORMAT = 2
@@ -101,6 +102,8 @@ class Manifest:
     tolerance: float
     files: dict[str, str]
     """The SHA-256 of every other file; of the weights, an empty string."""
+    outliers: float = TIPPED_SHARE
+    """The share of the self-check's results that may miss the tolerance by far."""
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=1)
@@ -189,6 +192,8 @@ def _parse(data: dict[str, Any]) -> Manifest:
     unknown = used.union(manifest.inputs, manifest.outputs) - set(manifest.buffers)
     _require(not unknown, f"it does not declare {', '.join(sorted(unknown))}")
     _validate_index_checks(manifest)
+    for share in (manifest.tolerance, manifest.outliers):
+        _require(0 <= share < 1, f"{share} is no tolerance")
     files = [manifest.weights, manifest.self_check, *manifest.files.keys()]
     files += [name for x in manifest.launches for name in (x.code_object, x.llvm_ir or "")]
     _require(all(type(name) is str and "\0" not in name for name in files), "a name is not text")

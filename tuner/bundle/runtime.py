@@ -92,8 +92,8 @@ class GpuModel:
     def _check_itself(self, references: Mapping[str, Array]) -> None:
         self._run()
         for name, reference in references.items():
-            result = self.host_arrays[name]
-            if mismatch := model_mismatch(result, reference, self.manifest.tolerance):
+            allowance = self.manifest.tolerance, self.manifest.outliers
+            if mismatch := model_mismatch(self.host_arrays[name], reference, *allowance):
                 raise GfxtuneError(
                     f"the bundle fails its self-check on {self.device.gpu.name}:"
                     f" in {name!r}, {mismatch}"

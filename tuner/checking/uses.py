@@ -100,28 +100,50 @@ def _times(use: Use, factor: float | None) -> Use:
     return Use(Role.MASK) if is_large or factor <= MASKED_BELOW else use
 
 
-def _plus(use: Use, term: float | None) -> Use:
-    if term is None or use.role is not Role.INDEX or not abs(term) < _HUGE:
-        return use
-    return Use(Role.INDEX, use.low - int(term), use.high - int(term))
+def _without_casts(node: Node) -> Node:
+    while isinstance(node, Op) and node.name == "cast":
+        (node,) = node.args
+    return node
 
 
-def _wrapped_extent(select: Op) -> int | None:
+def _wrapping(node: Node) -> Node | None:
     """The n of `i + n if i < 0 else i`, by which a negative index counts from the end."""
-    _, wrapped, index = select.args
-    while isinstance(wrapped, Op) and wrapped.name == "cast":
-        (wrapped,) = wrapped.args
-    match wrapped:
-        case Op("add", (operand, extent)) if operand == index and index.kind == "int64":
-            return int(number_in(extent) or 0) or None
+    match node:
+        case Op("select", (_, wrapped, index), "int64"):
+            match _without_casts(wrapped):
+                case Op("add", (operand, extent)) if operand == index:
+                    return extent
     return None
+
+
+def _reach(term: Node) -> int:
+    """How much of a table's length a term of an index is known to take up."""
+    term = _without_casts(term)
+    if extent := _wrapping(term):
+        return int(number_in(extent) or 1) - 1
+    match term:
+        case Op("mul", (first, second)):
+            return _reach(first) * int(number_in(second) or 0)
+        case Op("add", terms):
+            return sum(map(_reach, terms))
+    return 0
+
+
+def _plus(use: Use, term: Node) -> Use:
+    """The use of what `term` is added to, if the sum has that use."""
+    shift = number_in(term) or 0
+    if use.role is not Role.INDEX or not abs(shift) < _HUGE:
+        return use
+    return Use(Role.INDEX, use.low - int(shift), use.high - int(shift) - _reach(term))
 
 
 def _argument_uses(op: Op, use: Use) -> Iterable[tuple[Node, Use]]:
     first, last = op.args[0], op.args[-1]
     match op.name:
-        case "select" if use.role is Role.INDEX and (extent := _wrapped_extent(op)):
-            return [(last, Use(Role.INDEX, -extent, extent - 1))]
+        case "select" if use.role is Role.INDEX and (extent := _wrapping(op)):
+            length = int(number_in(extent) or use.high + 1)
+            index = Use(Role.INDEX, -length, length - 1)
+            return [(last, index), (extent, Use(Role.INDEX, length, length))]
         case "select":
             return zip(op.args, (VALUE, use, use), strict=True)
         case "cast" if op.kind == "bool":
@@ -144,7 +166,7 @@ def _argument_uses(op: Op, use: Use) -> Iterable[tuple[Node, Use]]:
         case "mul":
             return [(first, _times(use, number_in(last))), (last, _times(use, number_in(first)))]
         case "add":
-            return [(first, _plus(use, number_in(last))), (last, _plus(use, number_in(first)))]
+            return [(first, _plus(use, last)), (last, _plus(use, first))]
         case "sub" if use.role is Role.POSITIVE:
             return [(first, use), (last, Use(Role.FRACTION))]
         case "max" if use.role is Role.POSITIVE:
