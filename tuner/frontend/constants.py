@@ -26,8 +26,9 @@ def to_loads(value: Node, load_of: Callable[[Read], Load], guard: Node = TRUE) -
     if isinstance(value, Read):
         load = load_of(value).map_children(lambda child: to_loads(child, load_of, guard))
         return load.only_if(guard)
-    if isinstance(value, Lookup) and all(read.stays_inside for read in value.find(Read)):
-        # Unguarded, it is one load for the condition and both of its sides.
+    is_safe_lookup = isinstance(value, Lookup) and all(r.stays_inside for r in value.find(Read))
+    if is_safe_lookup and guard.find(Load):
+        # It would be loaded once for the condition, and then again under it.
         guard = TRUE
     return value.map_children(lambda child: to_loads(child, load_of, guard))
 
