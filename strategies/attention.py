@@ -208,7 +208,7 @@ class _Workgroup:
 
     def _softmax(self, start: Index, running: Registers) -> None:
         """Updates the running maximum and sum, and leaves what the output so far must shrink by."""
-        kernel, teams, (*_, probabilities, scores, _) = self.kernel, self.teams, self.windows
+        kernel, teams, (*_, scores, _) = self.kernel, self.teams, self.windows
         vectors, logits = self.scoring.vectors, []
         for key in self._quads():
             sums = unpack(
@@ -227,13 +227,24 @@ class _Workgroup:
             largest = FUNCTIONS["max"](largest, logit)
         (largest,) = teams.combine("max", [largest], "float32")
         weights, shrink = [exp(logit - largest) for logit in logits], exp(running[0] - largest)
-        running[0], running[1] = largest, sum(weights, running[1] * shrink)
-        for at, key in enumerate(self._quads()):
-            quad = pack(
-                [narrow(weight, probabilities.dtype) for weight in weights[at * QUAD :][:QUAD]]
+        total = sum(weights, running[1] * shrink)
+        self._store_probabilities(weights)
+        if isinstance(self.fused.body, SafeAttention):
+            # A score of NaN or +inf makes the whole softmax NaN, and so the guard makes it zero.
+            is_undefined = kernel.bind(FUNCTIONS["not"](largest < number(np.inf)))
+            shrink, total = (
+                kernel.bind(select(is_undefined, number(0), x)) for x in (shrink, total)
             )
-            kernel.store_lds(probabilities, self.second.left.index(teams.team, key), quad, QUAD)
+            with kernel.when(is_undefined):
+                self._store_probabilities([number(0)] * len(weights))
+        running[0], running[1] = largest, total
         self._publish(shrink)
+
+    def _store_probabilities(self, weights: list[Value]) -> None:
+        window = self.windows[3]
+        for at, key in enumerate(self._quads()):
+            quad = pack([narrow(weight, window.dtype) for weight in weights[at * QUAD :][:QUAD]])
+            self.kernel.store_lds(window, self.second.left.index(self.teams.team, key), quad, QUAD)
 
     def _publish(self, factor: Value) -> None:
         with self.kernel.when(self.kernel.below(self.teams.member, 1)):

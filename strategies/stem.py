@@ -15,7 +15,7 @@ from strategies.kernels.tiling import Product, any_tiles
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.tasks.convolution import Convolution
 from strategies.tasks.dtypes import itemsize
-from strategies.tasks.expression import Load
+from strategies.tasks.expression import Load, within
 from strategies.tasks.index import Axis, dot, ravel, volume
 from strategies.tasks.task import Buffer, LoopNest, Task
 
@@ -47,7 +47,9 @@ class _Stem:
         )
         weights = convolution.weight(tap_y.index, *divmod(run.index, channels))
         body = replace(body, depth=(tap_y, run), left=left, right=weights)
-        return _Stem(copy, image, Product(body, task.output, left, weights))
+        # A run ends in pixels past the window. Their weights are zero, but 0 * NaN is not.
+        in_window = within(run.index, tap_x.extent * channels)
+        return _Stem(copy, image, Product(body, task.output, left, weights, in_window))
 
 
 def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:

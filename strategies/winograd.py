@@ -3,20 +3,27 @@
 The image is cut into overlapping tiles and transformed; the weights were at export. One
 contraction for each position in a tile follows, and a last kernel transforms back and applies
 the epilogue. For F(2x2) the first transform can also happen as the contraction loads its tiles.
+
+The transforms mix a tile's pixels, so one NaN or infinity would spoil outputs whose windows do not
+hold it. The last kernel computes such a tile again, as a plain convolution.
 """
 
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import product as pairs
+
+from tvm import tirx
 
 from hwparams.gpu import Gpu
 from hwparams.occupancy import ceil_div
 from strategies.interface import Footprint, Kernel, Knobs, PackedWeight, Program, Strategy
 from strategies.kernels.builder import KernelBuilder, Value, build_kernel, multiply_add
 from strategies.kernels.epilogue import Epilogue
-from strategies.kernels.functions import number
+from strategies.kernels.functions import fabs, number, select
+from strategies.kernels.nest import accumulate
+from strategies.kernels.staging import Source
 from strategies.kernels.tiling import Product, any_tiles
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
 from strategies.tasks.convolution import Convolution
@@ -27,6 +34,8 @@ from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer, Contraction, Task, loaded_bytes
 
 Matrix = Sequence[Sequence[float]]
+Tile = list[list[list[Value]]]
+"""By row, column and lane."""
 MIN_CHANNELS = 8
 
 # For each tile size: the transforms of the input, the weights and the output.
@@ -57,6 +66,9 @@ TRANSFORMS: dict[int, tuple[Matrix, Matrix, Matrix]] = {
         [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
     ),
 }
+# Each of the three taps is a multiple of the first, second or last transformed weight, plus a
+# multiple of the third. These are the two factors for each tap.
+RECOVERY = {2: ([1, 1, 1], [0, 1, 0]), 4: ([4, -3, 1], [0, 3, 0])}
 
 
 def _entry(values: Sequence[float], at: Axis) -> Node:
@@ -66,9 +78,7 @@ def _entry(values: Sequence[float], at: Axis) -> Node:
     return result
 
 
-def _transformed(
-    kernel: KernelBuilder, matrix: Matrix, tile: list[list[list[Value]]]
-) -> list[list[list[Value]]]:
+def _transformed(kernel: KernelBuilder, matrix: Matrix, tile: Tile) -> Tile:
     """matrix @ tile @ matrix.T, for each lane of the tile's vectors."""
 
     def combine(factors: Sequence[float], values: Sequence[Value]) -> Value:
@@ -196,7 +206,65 @@ class _Winograd:
                     buffer, substitute(stored.index, point | self._spot(y, x)), tile[y][x], TRUE
                 )
 
-    def _emit_output(self, kernel: KernelBuilder) -> None:
+    def _direct_term(self, packed: Source, y: Index, x: Index) -> Node:
+        """A pixel times a weight, which is worked back from the transformed ones: a copy of the
+        plain weights would make the bundle larger."""
+        body = self.convolution.body
+        tap_y, tap_x, channel = body.depth
+        place = unravel(channel.index, packed.depth) | {packed.outer[0]: body.column.index}
+        own, third = RECOVERY[self.size]
+        ys, xs = (
+            [
+                (tap.index + tap.index // 2 * (self.size - 1), _entry(own, tap)),
+                (as_index(2), _entry(third, tap)),
+            ]
+            for tap in (tap_y, tap_x)
+        )
+        parts = []
+        for (spot_y, factor_y), (spot_x, factor_x) in pairs(ys, xs):
+            spot = dict(zip(self.spots, (spot_y, spot_x), strict=True))
+            factor = apply("mul", factor_y, factor_x)
+            parts.append(apply("mul", substitute(packed.value, place | spot), factor))
+        return apply("mul", self._pixel(y + tap_y.index, x + tap_x.index), added(parts))
+
+    def _direct_sums(self, vectors: Vectors, term: Node) -> list[Value]:
+        kernel, lanes, depth = (
+            vectors.kernel,
+            range(vectors.lane.extent),
+            self.convolution.body.depth,
+        )
+        sums = kernel.zeroed("direct", len(lanes), 1)
+        with kernel.loop("term", volume(depth)) as position:
+            term = substitute(term, unravel(position, depth))
+            for lane, total in enumerate(
+                accumulate(vectors, "add", term, [sums[n] for n in lanes])
+            ):
+                sums[lane] = total
+        return [sums[lane] for lane in lanes]
+
+    def _mended(
+        self, vectors: Vectors, point: dict[Axis, Index], packed: Source, tile: Tile
+    ) -> Tile:
+        """The tile's outputs; computed directly unless all are finite."""
+        kernel, width, side = vectors.kernel, vectors.lane.extent, range(self.size)
+        values = [value for line in tile for vector in line for value in vector]
+        results = kernel.registers("results", len(values), "float32")
+        for slot, value in enumerate(values):
+            results[slot] = value
+        # Each transformed sum has a part in one of the corners.
+        corners = [value for y, x in pairs((0, -1), repeat=2) for value in tile[y][x]]
+        is_finite = fabs(sum(corners[1:], corners[0])) < number(math.inf)
+        with kernel.when(tirx.Not(is_finite)), kernel.loop("output", self.size**2) as output:
+            term = substitute(self._direct_term(packed, *divmod(output, self.size)), point)
+            sums = self._direct_sums(vectors, term)
+            # Registers cannot be indexed by a loop's counter.
+            for slot in range(len(values)):
+                is_its_turn = kernel.below(output - slot // width, 1)
+                results[slot] = select(is_its_turn, sums[slot % width], results[slot])
+        mended = (kernel.bind(results[slot]) for slot in range(len(values)))
+        return [[[next(mended) for _ in range(width)] for _ in side] for _ in side]
+
+    def _emit_output(self, kernel: KernelBuilder, packed: Source) -> None:
         body, side = self.convolution.body, range(self.size + 2)
         vectors, point, inside = self._each_tile(kernel, body.column)
         tile = [
@@ -213,6 +281,7 @@ class _Winograd:
             outputs[y, x] = row, both(inside, both(within(at_y, height), within(at_x, width)))
             epilogue.fetch(row, column)
         tile = _transformed(kernel, TRANSFORMS[self.size][2], tile)
+        tile = self._mended(vectors, point, packed, tile)
         for (y, x), (row, wanted) in outputs.items():
             epilogue.store(row, column, tile[y][x], wanted)
 
@@ -247,10 +316,14 @@ class _Winograd:
 
     def program(self, gpu: Gpu, knobs: Knobs) -> Program:
         workspaces = (self.inputs[0], self.sums[0])[self.fused :]
-        buffers = self.task.buffers | {buffer.name: buffer for buffer in workspaces}
+        (weight,), packed = (
+            self.product.weights(gpu, knobs),
+            self.product.tiled(gpu, knobs).sources[1],
+        )
+        buffers = self.task.buffers | {b.name: b for b in (*workspaces, weight.buffer)}
         stages = zip(
             ("input", "output"),
-            (self._emit_input, self._emit_output),
+            (self._emit_input, partial(self._emit_output, packed=packed)),
             self.transforms(gpu),
             strict=True,
         )

@@ -81,10 +81,12 @@ class _Workgroup:
         for pieces in self._exchanges():
             self._finish(pieces, sums)
 
+    def _depth_start(self, step: Index) -> Index:
+        return (self.split * self.tiled.steps + step) * self.tiled.step_depth
+
     def _fetch(self, held: list[Registers], step: Index) -> None:
-        depth = (self.split * self.tiled.steps + step) * self.tiled.step_depth
         for staging, registers, start in zip(self.stagings, held, self.starts, strict=True):
-            staging.fetch(registers, start, depth)
+            staging.fetch(registers, start, self._depth_start(step))
 
     def _step(self, step: Index, held: list[Registers], sums: Registers) -> None:
         kernel, engine, tiled = self.kernel, self.engine, self.tiled
@@ -92,6 +94,7 @@ class _Workgroup:
         windows = Lds(engine.left.dtype, start), Lds(engine.right.dtype, start + engine.left.bytes)
         if tiled.pipeline.buffers == 1 and tiled.steps > 1:
             kernel.barrier()
+        self.stagings[0].clear_surplus(held[0], self._depth_start(step))
         tiles = [
             staging.commit(registers, window)
             for staging, registers, window in zip(self.stagings, held, windows, strict=True)

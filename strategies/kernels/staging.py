@@ -23,7 +23,7 @@ from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
 from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
 from strategies.tasks.dtypes import itemsize
-from strategies.tasks.expression import FALSE, Load, Within, within
+from strategies.tasks.expression import FALSE, TRUE, Load, Within, within
 from strategies.tasks.index import Axis, Index, substitute, unravel, volume
 from strategies.tasks.node import Node
 
@@ -35,6 +35,9 @@ class Source:
     value: Node
     outer: tuple[Axis, ...]
     depth: tuple[Axis, ...]
+    counts: Node = TRUE
+    """A condition on the depth, the same for all of a 32-bit word. Where it fails, an element is
+    loaded and then cleared. Unlike a load's guard, it may change within a vector."""
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -119,6 +122,7 @@ class Staging:
         per_load = 3 + 5 * (guards > 0) + 2 * guards
         converts = source.dtype != self.layout.dtype or len(source.loads) > 1
         per_load += 3 * source.width * converts // 2
+        per_load += (source.counts != TRUE) * source.vector_bytes // 8
         return self.loads * per_load + self.turns * source.width // self._stored_together
 
     @property
@@ -169,6 +173,22 @@ class Staging:
                     with kernel.when(vectors.condition(guard)):
                         loaded = kernel.load(load.buffer, start, source.width)
                         held[register] = tirx.reinterpret(vector_type(dtype, count), loaded)
+
+    def clear_surplus(self, held: Registers, depth_start: Index) -> None:
+        """Zeroes what `fetch` loaded but does not count. Call it late: it waits for the loads."""
+        kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
+        if source.counts == TRUE:
+            return
+        vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
+        for turn in range(self.turns):
+            _, depth = self._place(kernel.thread, turn, repeat_last=True)
+            counts = vectors(substitute(source.counts, unravel(depth + depth_start, source.depth)))
+            words = zip(
+                counts[:: source.width // count],
+                unpack(kernel.bind(held[turn]), count),
+                strict=True,
+            )
+            held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
 
     def _converted(self, kernel: KernelBuilder, loaded: list[Value]) -> list[Value]:
         source, dtype = self.source, self.layout.dtype

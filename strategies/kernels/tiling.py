@@ -26,7 +26,7 @@ from strategies.kernels.staging import Source
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.kernels.vector_engine import VectorEngine, vector_tiles
 from strategies.tasks.dtypes import itemsize
-from strategies.tasks.expression import Load, both, within
+from strategies.tasks.expression import TRUE, Load, both, within
 from strategies.tasks.index import Axis, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer, Contraction, LoopNest, Task
@@ -60,6 +60,8 @@ class Product:
     left: Node
     constant: Node | None
     """The right operand, if it can be computed at export and laid out as the engine likes."""
+    left_counts: Node = TRUE
+    """See `Source.counts`."""
 
     @staticmethod
     def of(body: Contraction, buffers: Mapping[str, Buffer], output: Buffer) -> "Product":
@@ -97,7 +99,8 @@ class Product:
 
     def tiled(self, gpu: Gpu, knobs: Knobs) -> TiledContraction:
         engine = engine_of(gpu.arch, knobs)
-        sources = Source(self.left, self.body.rows, self.body.depth), self._right(engine)[0]
+        left = Source(self.left, self.body.rows, self.body.depth, self.left_counts)
+        sources = left, self._right(engine)[0]
         pipeline = Pipeline(knobs["splits"], knobs["buffers"], knobs["prefetch"])
         return TiledContraction(self.body, sources, self.output, gpu, engine, pipeline)
 

@@ -140,7 +140,7 @@ class Attention:
 
 
 class SafeAttention(Attention):
-    """A query whose keys are all masked gives zeros, not NaNs, as in PyTorch."""
+    """With zeros for weights that would be NaN, as when all keys are masked."""
 
 
 Body = LoopNest | Contraction | Attention

@@ -70,11 +70,14 @@ def check_on_cpu(
     """Raises TrialError on a wrong element, a bad access, a race or an unwritten output."""
     problem = Problem.of(task)
     memory = problem.inputs | {w.buffer.name: pack_weight(w, problem.inputs) for w in weights}
-    for buffer in (task.output, *compiled.workspaces):
-        memory[buffer.name] = np.full(buffer.bytes, 0xFF, np.uint8).view(DTYPES[buffer.dtype])
+    written = task.output, *compiled.workspaces
+    memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype]) for buffer in written}
     launches = [_Launch(binary, arch, memory) for binary in compiled.kernels]
     is_small = task.flops <= WHOLE_GRID_FLOPS
     grids = [launch.everything for launch in launches] if is_small else _sample(launches)
+    # Only now: while addresses are traced, NaNs would send Winograd down its slow path.
+    for buffer in written:
+        memory[buffer.name].view(np.uint8).fill(0xFF)
     for launch, workgroups in zip(launches, grids, strict=True):
         arguments = launch.run(launch.kernel(), workgroups)
     result = arguments[task.output.name]
