@@ -76,6 +76,21 @@ def test_matvec():
     assert_contained(model, "gfx90a", strategy="matvec")
 
 
+@pytest.mark.parametrize(
+    ("taps", "attributes"),
+    [
+        ([3, 3], {"strides": [2, 2], "pads": [1, 1, 1, 1], "output_padding": [1, 1]}),
+        ([4, 4], {"strides": [2, 2]}),
+        ([1, 5], {"strides": [2, 3], "group": 2}),
+        ([2, 3], {"dilations": [2, 3]}),
+    ],
+)
+def test_transposed_convolution(taps, attributes):
+    assert_contained(
+        convolution([1, 6, 7, 8], [6, 12, *taps], "ConvTranspose", **attributes), "gfx942"
+    )
+
+
 def attention(is_guarded, is_fused, keys):
     net = models.Builder()
     q, k, v = (

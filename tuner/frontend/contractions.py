@@ -1,12 +1,12 @@
 """Convolutions and matmuls, as products over an NHWC image or a matrix."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from hwparams.occupancy import ceil_div
 from strategies.tasks.expression import TRUE, Const, Op, apply, both, within
-from strategies.tasks.index import Axis, Index, as_index
+from strategies.tasks.index import Axis, Index, as_index, digits
 from strategies.tasks.node import Node
 from tuner.frontend.constants import fold_constant
 from tuner.frontend.tensors import (
@@ -30,6 +30,10 @@ class ConvolutionAttributes:
     dilations: Sequence[int]
     pads_before: Sequence[int]
     groups: int
+    phases: int = 1
+    """So many groups in a row read the same channels of the image."""
+    has_tap: Callable[[Index, Sequence[Index]], Node] = lambda phase, taps: TRUE
+    """Where this fails, the pixel counts as zero."""
 
 
 def _operand(tensor: Tensor, coordinates: Sequence[Index]) -> Node:
@@ -64,10 +68,11 @@ def convolution(
         place.index * stride + tap.index * dilation - pad
         for place, tap, (stride, dilation, pad) in zip(places, taps, geometry, strict=True)
     ]
-    inside: Node = TRUE
+    own_group, phase = divmod(group.index, attributes.phases)
+    inside = attributes.has_tap(phase, [tap.index for tap in taps])
     for spot, extent in zip(spots, image.shape[2:], strict=True):
         inside = both(inside, within(spot, extent))
-    pixel = _operand(image, [batch.index, group.index * channel.extent + channel.index, *spots])
+    pixel = _operand(image, [batch.index, own_group * channel.extent + channel.index, *spots])
     kernel = group.index * column.extent + column.index
     right = _operand(weights, [kernel, channel.index, *(tap.index for tap in taps)])
     left = apply("select", inside, pixel, Const(0, pixel.kind))
@@ -83,24 +88,34 @@ def convolution(
     return computed(axes, "float32", name, Read(grouped, coordinates))
 
 
+def _spans(weights: Tensor, attributes: ConvolutionAttributes) -> list[int]:
+    sides = zip(weights.shape[2:], attributes.dilations, strict=True)
+    return [(size - 1) * dilation + 1 for size, dilation in sides]
+
+
+def _original_tap(
+    weights: Tensor, attributes: ConvolutionAttributes, phase: Index, taps: Sequence[Index]
+) -> tuple[Node, list[Index]]:
+    """Whether a phase's tap is one of the transposed convolution's, and which."""
+    exists: Node = TRUE
+    original = []
+    strides, spans = attributes.strides, _spans(weights, attributes)
+    sides = zip(digits(phase, strides), taps, strides, attributes.dilations, spans, strict=True)
+    for own_phase, tap, stride, dilation, span in sides:
+        place = (as_index(ceil_div(span, stride) - 1) - tap) * stride + own_phase
+        exists = both(exists, both(within(place, span), within(place % dilation, 1)))
+        original.append(place // dilation)
+    return exists, original
+
+
 def _phase_weights(weights: Tensor, attributes: ConvolutionAttributes) -> Tensor:
     """IOHW as the OIHW of a plain convolution, whose outputs are (group, phases, channel)."""
-    channels, columns, *kernel = weights.shape
-    strides, dilations, groups = attributes.strides, attributes.dilations, attributes.groups
-    spans = [(size - 1) * dilation + 1 for size, dilation in zip(kernel, dilations, strict=True)]
-    sizes = [ceil_div(span, stride) for span, stride in zip(spans, strides, strict=True)]
+    (channels, columns), strides, groups = weights.shape[:2], attributes.strides, attributes.groups
+    sizes = map(ceil_div, _spans(weights, attributes), strides)
     axes = fresh_axes([groups * math.prod(strides) * columns, channels // groups, *sizes])
-    rest, column = divmod(axes[0].index, columns)
-    inside: Node = TRUE
-    taps: list[Index] = []
-    for axis, stride, dilation, span in list(zip(axes[2:], strides, dilations, spans, strict=True))[
-        ::-1
-    ]:
-        rest, phase = divmod(rest, stride)
-        place = (as_index(axis.extent - 1) - axis.index) * stride + phase
-        inside = both(inside, both(within(place, span), within(place % dilation, 1)))
-        taps.insert(0, place // dilation)
-    weight = weights.read([rest * axes[1].extent + axes[1].index, column, *taps])
+    group, phase, column = digits(axes[0].index, [groups, math.prod(strides), columns])
+    inside, taps = _original_tap(weights, attributes, phase, [axis.index for axis in axes[2:]])
+    weight = weights.read([group * axes[1].extent + axes[1].index, column, *taps])
     # Adding zero makes it a tensor of its own, which the contraction can load plainly.
     value = apply("add", apply("select", inside, weight, Const(0, weight.kind)), Const(0))
     return fold_constant(Tensor(axes, weights.dtype, "conv_transpose", value))
@@ -121,14 +136,19 @@ def transposed_convolution(
         places.append(place)
         phase = phase * stride + own_phase
     ones, columns = [1] * len(strides), weights.shape[1]
-    phases = convolution(
-        image,
-        kernel,
-        [shape[0], kernel.shape[0], *sizes],
-        ConvolutionAttributes(ones, ones, pads, attributes.groups),
-    )
+    plain, count = ConvolutionAttributes(ones, ones, pads, attributes.groups), math.prod(strides)
+    if kernel.size > weights.size:
+        # Some phases lack some taps. A zero weight would still let a NaN through, so each phase
+        # is a group of its own, which does not read those pixels.
+        plain = replace(
+            plain,
+            groups=attributes.groups * count,
+            phases=count,
+            has_tap=lambda phase, taps: _original_tap(weights, attributes, phase, taps)[0],
+        )
+    phases = convolution(image, kernel, [shape[0], kernel.shape[0], *sizes], plain)
     group, column = divmod(axes[1].index, columns)
-    channel = (group * math.prod(strides) + phase) * columns + column
+    channel = (group * count + phase) * columns + column
     value = phases.read([axes[0].index, channel, *places])
     order = strides_in_order(axes, (axes[0], *axes[2:], axes[1]))
     return Tensor(axes, "float32", "conv_transpose", value, strides=order)
