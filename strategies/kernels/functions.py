@@ -184,9 +184,14 @@ def _divisor(a: Value, b: Value) -> Value:
     """Integer division by zero is undefined, and so is one that overflows. Lanes whose result is
     dropped may do either."""
     if _is_float(b):
-        return b
+        # TVM fails if it can tell that a divisor is zero. LLVM sees through this.
+        return copysign(b, b)
     overflows = tirx.And(tirx.EQ(a, tirx.min_value("int64")), b == -1)
     return select(tirx.Or(b == 0, overflows), tirx.const(1, "int64"), b)
+
+
+def _divide(a: Value, b: Value) -> Value:
+    return tirx.Div(a, _divisor(a, b))
 
 
 _remainder = _by_kind(lambda a, b: a - trunc(a / b) * b, lambda a, b: tirx.Mod(a, _divisor(a, b)))
@@ -201,7 +206,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "add": tirx.Add,
     "sub": tirx.Sub,
     "mul": tirx.Mul,
-    "div": lambda a, b: tirx.Div(a, _divisor(a, b)),
+    "div": _divide,
     "mod": _remainder,
     "floormod": _floor_remainder,
     "floordiv": _by_kind(
@@ -236,7 +241,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cos": lambda x: _sine(x, 1),
     "tan": lambda x: _sine(x, 0) / _sine(x, 1),
     "asin": lambda x: atan(T.Bind(x / sqrt((1.0 - x) * (1.0 + x)))),
-    "acos": lambda x: atan(sqrt((1.0 - x) / (1.0 + x))) * 2.0,
+    "acos": lambda x: atan(sqrt(_divide(1.0 - x, 1.0 + x))) * 2.0,
     "atan": atan,
     "sinh": sinh,
     "cosh": lambda x: _half_exp(x) + _half_exp(-x),

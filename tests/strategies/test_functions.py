@@ -44,6 +44,42 @@ def test_each_function_links_and_matches_numpy(name):
     )
 
 
+def whole_range():
+    """Of every size that fp32 has, densely where exp overflows, with both signs."""
+    random = np.random.default_rng(0)
+    ends = [0, 1e-45, 1 - 2**-24, 1, 1 + 2**-23, 2, 3, 0.5, 65536, 3.4e38, np.inf, np.nan]
+    sizes = np.concatenate([ends, 2 ** random.uniform(-149, 128, 1000), random.uniform(87, 90, 40)])
+    return np.concatenate([sizes, -sizes]).astype("f")
+
+
+def assert_right_everywhere(name, *arrays, atol=1e-37):
+    with np.errstate(all="ignore"):
+        expected = reference.FUNCTIONS[name](*(array.astype("d") for array in arrays)).astype("f")
+    result = on_the_chip(lambda *loads: apply(name, *loads), *arrays)
+    np.testing.assert_allclose(result, expected, rtol=3e-5, atol=atol)
+    zeros = (expected == 0) & (arrays[0] == 0)
+    np.testing.assert_array_equal(np.signbit(result[zeros]), np.signbit(expected[zeros]))
+
+
+@pytest.mark.parametrize("name", sorted(set(FUNCTIONS) - LOGICAL - INTEGER - BINARY))
+def test_each_function_over_the_whole_range(name):
+    assert_right_everywhere(name, whole_range(), atol=1e-9 if name in ("sin", "cos") else 1e-37)
+
+
+def test_powers_over_the_whole_range():
+    ends = np.concatenate([whole_range()[:40], -whole_range()[:40]])
+    assert_right_everywhere("pow", *(grid.ravel() for grid in np.meshgrid(ends, ends)))
+
+
+def test_integers_wrap_and_no_division_traps():
+    lowest = np.iinfo(np.int64).min
+    a, b = np.array([lowest, -5, 7, lowest]), np.array([-1, 1, -1, 2])
+    total = on_the_chip(lambda x: apply("add", x, Const(lowest, "int64")), a, dtype="int64")
+    np.testing.assert_array_equal(total, a + lowest)
+    quotients = on_the_chip(lambda *loads: apply("div", *loads), a, b, dtype="int64")
+    np.testing.assert_array_equal(quotients, [lowest, -5, -7, lowest // 2])
+
+
 @pytest.mark.parametrize("name", sorted(INTEGER))
 def test_integer_division_rounds_as_it_should(name):
     a, b = RANDOM.integers(-50, 50, 64), RANDOM.choice([-7, -2, -1, 1, 3, 5], 64)

@@ -12,7 +12,7 @@ _NARROW_INTEGERS = "int32", "int16", "int8", "uint8"
 
 
 def is_on_floats(site: Site) -> bool:
-    return site.is_one_of(site.input(0), "float32", "float16", "bfloat16")
+    return site.is_one_of(site.input(0), "float32")
 
 
 def is_on_integers(site: Site) -> bool:
@@ -50,6 +50,18 @@ def leaky_relu(site: Site) -> None:
     x, zero = site.input(0), _like_input(site, 0)
     sloped = site.emit("Mul", x, site.input(1) or _like_input(site, site.attributes["alpha"]))
     site.finish(site.emit("Where", site.emit("Less", x, zero), sloped, x))
+
+
+def celu(site: Site) -> None:
+    x, alpha = site.input(0), _like_input(site, site.attributes.get("alpha", 1))
+    curve = site.emit("Sub", site.emit("Exp", site.emit("Div", x, alpha)), _like_input(site, 1))
+    is_negative = site.emit("Less", x, _like_input(site, 0))
+    site.finish(site.emit("Where", is_negative, site.emit("Mul", curve, alpha), x))
+
+
+def thresholded_relu(site: Site) -> None:
+    x, threshold = site.input(0), _like_input(site, site.attributes.get("alpha", 1))
+    site.finish(site.emit("Where", site.emit("Greater", x, threshold), x, _like_input(site, 0)))
 
 
 def lacks_a_bound(site: Site) -> bool:

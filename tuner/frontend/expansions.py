@@ -10,7 +10,6 @@ from onnx import helper, inliner
 from strategies.tasks.index import dense_strides
 from tuner.frontend import arithmetic, normalisations, pooling
 from tuner.frontend.arithmetic import is_on_floats, is_on_integers
-from tuner.frontend.operators import ONLY_AS_DEFINED
 from tuner.frontend.resize import resize
 from tuner.frontend.site import Site, along
 
@@ -133,12 +132,6 @@ def _split_as_slices(site: Site) -> None:
         start = end
 
 
-def _in_fp32(site: Site) -> None:
-    x, dtype = site.input(0), site.dtype(site.input(0))
-    wide = site.emit(site.node.op_type, site.cast(x, np.float32), **site.attributes)
-    site.cast(wide, dtype, out=site.node.output[0])
-
-
 def _padding_by_table(site: Site) -> None:
     """Cropping comes first, so what is cropped is neither reflected nor wrapped."""
     x, shape = site.input(0), site.shape(site.input(0))
@@ -200,16 +193,20 @@ def _for_arithmetic(site: Site) -> Expansion | None:
             return arithmetic.sign
         case "LeakyRelu" if site.attributes.get("alpha") == 0:
             return arithmetic.leaky_relu
-        case "PRelu" if is_on_integers(site):
+        case "PRelu" if is_on_integers(site) or site.rank(site.input(0)) == 0:
             return arithmetic.leaky_relu
+        case "Celu":
+            return arithmetic.celu
+        case "Swish":
+            return _as_defined
+        case "ThresholdedRelu":
+            return arithmetic.thresholded_relu
         case "Clip" if arithmetic.lacks_a_bound(site) and is_on_floats(site):
             return arithmetic.clip_to_finite
         case "Cast" | "CastLike" if arithmetic.casts_to_a_narrow_integer(site):
             return arithmetic.cast_through_int64
         case "Pow" if len(set(map(site.dtype, node.input))) > 1 or is_on_integers(site):
             return arithmetic.power
-        case "LRN" | "Elu" | "Selu" if site.dtype(site.input(0)) != np.float32:
-            return _in_fp32
         case "MatMul" if is_on_integers(site):
             return arithmetic.integer_matmul
         case "Gemm" if site.is_empty(node.input[0]) or site.rank(node.input[0]) not in (2, None):
@@ -287,6 +284,4 @@ def _for_moves(site: Site) -> Expansion | None:
 
 def expansion_for(site: Site) -> Expansion | None:
     """None for a node that the importer can take as it is."""
-    if site.node.op_type in ONLY_AS_DEFINED:
-        return _as_defined
     return _for_arithmetic(site) or _for_reductions(site) or _for_moves(site)

@@ -75,6 +75,7 @@ class IndexChecks:
         extents, layer = np.array(_extents(site)), label_of(site.node)
         extent = int(extents.min())
         if (values := self._constant(indices)) is not None:
+            values = np.atleast_1d(values)
             if (outside := values[(values < -extents) | (values >= extents)]).size:
                 raise InputError(f"{layer} has the index {outside.flat[0]}, outside its table")
         elif indices in self._same_as and extent == extents.max():

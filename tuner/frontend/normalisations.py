@@ -1,4 +1,4 @@
-"""Normalisations in the forms that TVM's importer lacks. Statistics are taken in fp32."""
+"""Normalisations in the forms that TVM's importer lacks."""
 
 from collections.abc import Iterable
 
@@ -29,9 +29,8 @@ def _last_axes(site: Site) -> list[int]:
 
 
 def _finish_scaled(site: Site, normalised: str, gain: str, shift: str) -> None:
-    scaled = site.emit("Mul", normalised, site.cast(gain, np.float32))
-    shifted = site.emit("Add", scaled, site.cast(shift, np.float32)) if shift else scaled
-    site.cast(shifted, site.dtype(site.input(0)), out=site.node.output[0])
+    scaled = site.emit("Mul", normalised, gain)
+    site.finish(site.emit("Add", scaled, shift) if shift else scaled)
 
 
 def norm_by_the_batch(site: Site) -> None:
@@ -49,7 +48,7 @@ def norm_by_the_batch(site: Site) -> None:
 
 def batch_norm_by_element(site: Site) -> None:
     """With statistics that broadcast as they are: those of `spatial=0`, or of a vector."""
-    x, mean, variance = (site.cast(site.input(n), np.float32) for n in (0, 3, 4))
+    x, mean, variance = map(site.input, (0, 3, 4))
     normalised = site.emit("Div", site.emit("Sub", x, mean), _deviation(site, variance))
     _finish_scaled(site, normalised, site.input(1), site.input(2))
 
@@ -63,7 +62,7 @@ def is_plain_layer_norm(site: Site) -> bool:
 
 
 def layer_norm(site: Site) -> None:
-    mean, centred, variance = _moments(site, site.cast(site.input(0), np.float32), _last_axes(site))
+    mean, centred, variance = _moments(site, site.input(0), _last_axes(site))
     deviation = _deviation(site, variance)
     _finish_scaled(site, site.emit("Div", centred, deviation), site.input(1), site.input(2))
     statistics = mean, site.emit("Reciprocal", deviation)
@@ -76,7 +75,7 @@ def group_norm(site: Site) -> None:
     """The gain and the shift are per group before opset 21, and per channel from then on."""
     x, *factors = site.node.input
     shape, groups = site.shape(x), site.attributes["num_groups"]
-    rows = site.emit("Reshape", site.cast(x, np.float32), [shape[0], groups, -1])
+    rows = site.emit("Reshape", x, [shape[0], groups, -1])
     _, centred, variance = _moments(site, rows, [2])
     normalised = site.emit("Reshape", site.emit("Div", centred, _deviation(site, variance)), shape)
 
@@ -90,14 +89,12 @@ def group_norm(site: Site) -> None:
 
 def mean_variance_norm(site: Site) -> None:
     x, axes = site.input(0), site.attributes.get("axes", [0, 2, 3])
-    _, centred, variance = _moments(site, site.cast(x, np.float32), axes)
+    _, centred, variance = _moments(site, x, axes)
     deviation = site.emit("Add", site.emit("Sqrt", variance), np.float32(_MEAN_VARIANCE_EPSILON))
-    site.cast(site.emit("Div", centred, deviation), site.dtype(x), out=site.node.output[0])
+    site.finish(site.emit("Div", centred, deviation))
 
 
 def root_mean_square_norm(site: Site) -> None:
     x, scale = site.node.input
-    wide = site.cast(x, np.float32)
-    mean = site.reduce("ReduceMean", site.emit("Mul", wide, wide), _last_axes(site))
-    normalised = site.cast(site.emit("Div", wide, _deviation(site, mean)), site.dtype(scale))
-    site.emit("Mul", normalised, scale, out=site.node.output[0])
+    mean = site.reduce("ReduceMean", site.emit("Mul", x, x), _last_axes(site))
+    _finish_scaled(site, site.emit("Div", x, _deviation(site, mean)), scale, "")

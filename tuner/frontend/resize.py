@@ -129,8 +129,7 @@ def resize(site: Site) -> None:
     dtype, rank = site.dtype(x), len(site.shape(x))
     if mode not in ("nearest", "linear", "cubic") or (mode != "nearest" and dtype.kind in "iub"):
         raise site.refusal(f"mode {mode} on {dtype}")
-    is_widened, inside = mode != "nearest" and dtype != np.float32, np.array(True)
-    x = site.cast(x, np.float32) if is_widened else x
+    inside = np.array(True)
     for axis in _axes(site):
         if not axis.is_unchanged:
             sources = _sources(site, axis)
@@ -138,7 +137,6 @@ def resize(site: Site) -> None:
             if _transformation(site) == _CROP:
                 is_inside = (sources >= 0) & (sources <= axis.before - 1)
                 inside = inside & along(axis.number, rank, is_inside)
-    x = site.cast(x, dtype) if is_widened else x
     if not inside.all():
         outside = np.array(site.attributes.get("extrapolation_value", 0)).astype(dtype)
         x = site.emit("Where", inside, x, outside)

@@ -18,7 +18,7 @@ from tuner.frontend.graph import IndexCheck
 from tuner.frontend.index_checks import IndexChecks
 from tuner.frontend.limits import require_size
 from tuner.frontend.onnx_model import opset_of
-from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
+from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS, WRONG_IN_THE_REFERENCE
 from tuner.frontend.site import Site, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
@@ -74,6 +74,8 @@ class _Simplifier:
         return values[name]
 
     def _evaluated(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array]:
+        if node.op_type in WRONG_IN_THE_REFERENCE:
+            return []
         operands = {name: values[name] for name in node.input if name}
         # As a graph, since a lone node is taken to be of the latest opset.
         graph = helper.make_graph([node], "", [], [])
@@ -84,7 +86,12 @@ class _Simplifier:
                 results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, operands)
         except Exception:  # Its exceptions share no base class.
             return []
-        return list(map(np.asarray, results))
+        # It widens some integers.
+        site = self._site(node)
+        return [
+            np.asarray(result, np.int32 if site.is_one_of(name, "int32") else None)
+            for result, name in zip(results, node.output, strict=False)
+        ]
 
     def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> None:
         """What goes wrong here is left to the importer, which names the operator."""

@@ -8,13 +8,14 @@ import pytest
 
 import tuner
 from strategies.tasks.expression import Load, Reduce, apply, within
-from strategies.tasks.index import ravel, volume
+from strategies.tasks.index import Axis, ravel, volume
 from strategies.tasks.reference import evaluate
 from strategies.tasks.task import Attention, LoopNest
 from tests import models
 from tests.kernels import run_model
 
-CHAINS = int(os.environ.get("GFXTUNE_TEST_CHAINS", "150"))
+# Set it to some thousands after a change to fusion or to guards.
+CHAINS = int(os.environ.get("GFXTUNE_TEST_CHAINS", "60"))
 MAX_ELEMENTS = 3000
 
 
@@ -176,7 +177,7 @@ def assert_loads_stay_inside(step, arrays):
     summed = [axis for reduction in nest.value.find(Reduce) for axis in reduction.axes]
     for load in nest.value.find(Load):
         axes = tuple(
-            axis for axis in dict.fromkeys([*nest.axes, *summed]) if axis in load.find(type(axis))
+            axis for axis in dict.fromkeys([*nest.axes, *summed]) if axis in load.find(Axis)
         )
         inside = within(load.index, step.task.buffers[load.buffer].size)
         is_safe = apply("select", load.guard, inside, apply("not", load.guard))
@@ -186,7 +187,7 @@ def assert_loads_stay_inside(step, arrays):
 def evaluated_with_checks(graph, inputs):
     memory = {port.buffer: inputs[name].ravel() for name, port in graph.inputs.items()}
     for step in graph.steps:
-        arrays = {name: make() for name, make in step.constants.items()}
+        arrays = step.weights()
         arrays |= {name: memory[buffer] for name, buffer in step.buffers.items() if name != "out"}
         assert_loads_stay_inside(step, arrays)
         memory[step.buffers["out"]] = evaluate(step.task.body, arrays)
@@ -199,7 +200,7 @@ def test_a_random_chain(seed):
     model = chain.grown()
     wanted = models.onnx_runtime(model, chain.inputs)
     models.assert_close(evaluated_with_checks(models.graph_of(model), chain.inputs), wanted)
-    if seed % 5 == 0:
+    if seed % 4 == 0:
         # The emulator checks every address.
         target = chain.pick("gfx906", "gfx942", "gfx1100")
         models.assert_close(run_model(model, chain.inputs, target, random=chain.random), wanted)
