@@ -24,7 +24,8 @@ _PLAIN = re.compile(
 )
 _PURE_INTRINSIC = re.compile(
     r"llvm\.(fmuladd|fma|sqrt|fabs|copysign|rint|roundeven|floor|ceil|trunc|exp2|log2|is\.fpclass"
-    r"|m(ax|in)(imum|num)|[su]m(in|ax)|[su]cmp|abs|[su](add|sub)\.sat|fsh[lr]|ctpop|bswap)\.[\w.]+"
+    r"|m(ax|in)(imum|num)|[su]m(in|ax)|[su]cmp|abs|[su](add|sub)\.sat|fsh[lr]|ctpop|bswap"
+    r"|bitreverse)\.[\w.]+"
 )
 _PROMISES = re.compile(
     r" (nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|noundef|tail|nnan|ninf|fast)(?= )"
