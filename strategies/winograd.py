@@ -9,7 +9,7 @@ hold it. The last kernel computes such a tile again, as a plain convolution.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import product as pairs
@@ -316,17 +316,14 @@ class _Winograd:
 
     def program(self, gpu: Gpu, knobs: Knobs) -> Program:
         workspaces = (self.inputs[0], self.sums[0])[self.fused :]
-        (weight,), packed = (
-            self.product.weights(gpu, knobs),
-            self.product.tiled(gpu, knobs).sources[1],
-        )
+        (weight,) = self.product.weights(gpu, knobs)
+        _, packed = self.product.tiled(gpu, knobs).sources
         buffers = self.task.buffers | {b.name: b for b in (*workspaces, weight.buffer)}
-        stages = zip(
-            ("input", "output"),
-            (self._emit_input, partial(self._emit_output, packed=packed)),
-            self.transforms(gpu),
-            strict=True,
-        )
+        emitters: list[Callable[[KernelBuilder], None]] = [
+            self._emit_input,
+            partial(self._emit_output, packed=packed),
+        ]
+        stages = zip(("input", "output"), emitters, self.transforms(gpu), strict=True)
         transforms: list[Kernel] = [
             build_kernel(f"winograd_{name}", buffers, emit, need)
             for name, emit, need in list(stages)[self.fused :]

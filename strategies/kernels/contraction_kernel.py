@@ -82,7 +82,7 @@ class _Workgroup:
             self._finish(pieces, sums)
 
     def _depth_start(self, step: Index) -> Index:
-        return (self.split * self.tiled.steps + step) * self.tiled.step_depth
+        return (self.split * int(self.tiled.steps) + step) * int(self.tiled.step_depth)
 
     def _fetch(self, held: list[Registers], step: Index) -> None:
         for staging, registers, start in zip(self.stagings, held, self.starts, strict=True):

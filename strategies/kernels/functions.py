@@ -180,21 +180,20 @@ def _equal(a: Value, b: Value) -> Value:
     return select(a, b, tirx.Not(b)) if str(a.ty.dtype) == "bool" else tirx.EQ(a, b)
 
 
-def _divisor(a: Value, b: Value) -> Value:
-    """Integer division by zero is undefined, and so is one that overflows. Lanes whose result is
-    dropped may do either."""
-    if _is_float(b):
-        # TVM fails if it can tell that a divisor is zero. LLVM sees through this.
-        return copysign(b, b)
-    overflows = tirx.And(tirx.EQ(a, tirx.min_value("int64")), b == -1)
-    return select(tirx.Or(b == 0, overflows), tirx.const(1, "int64"), b)
+def _divisor(value: Value) -> Value:
+    """Integer division by 0 is undefined, and by -1 it can overflow, so both become 1. Lanes whose
+    result is dropped may do either."""
+    return select(tirx.Or(value == 0, value == -1), tirx.const(1, "int64"), value)
 
 
 def _divide(a: Value, b: Value) -> Value:
-    return tirx.Div(a, _divisor(a, b))
+    if _is_float(b):
+        # TVM fails if it can tell that a divisor is zero. LLVM sees through this.
+        return tirx.Div(a, copysign(b, b))
+    return select(b == -1, tirx.Sub(tirx.const(0, "int64"), a), tirx.Div(a, _divisor(b)))
 
 
-_remainder = _by_kind(lambda a, b: a - trunc(a / b) * b, lambda a, b: tirx.Mod(a, _divisor(a, b)))
+_remainder = _by_kind(lambda a, b: a - trunc(a / b) * b, lambda a, b: tirx.Mod(a, _divisor(b)))
 
 
 def _floor_remainder(a: Value, b: Value) -> Value:
@@ -210,7 +209,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "mod": _remainder,
     "floormod": _floor_remainder,
     "floordiv": _by_kind(
-        lambda a, b: floor(a / b), lambda a, b: tirx.Div(a - _floor_remainder(a, b), _divisor(a, b))
+        lambda a, b: floor(a / b), lambda a, b: _divide(a - _floor_remainder(a, b), b)
     ),
     # These keep a NaN, as ONNX Runtime does.
     "max": _by_kind(_llvm("maximum"), tirx.Max),

@@ -20,6 +20,7 @@ def assert_contained(model, target, dtype=None, **choice):
     inputs = models.random_inputs(model)
     first = inputs["x"].reshape(-1)
     first[[0, first.size // 2 + 5, -1]] = np.inf, np.nan, -np.inf
+    first[first.size // 4] = np.nan  # In a column of the other parity, for a stride of two.
     wanted = models.onnx_runtime(model, inputs)["y"]
     assert np.isfinite(wanted).any() and np.isnan(wanted).any()
     assert_same(models.graph_of(model).evaluate(inputs)["y"], wanted)

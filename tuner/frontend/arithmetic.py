@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from strategies.tasks.dtypes import Array
 from tuner.frontend.site import Site
 
 MAX_INTEGER_EXPONENT = 63
@@ -23,17 +24,21 @@ def _like_input(site: Site, value: Any) -> Any:
     return np.array(value).astype(site.dtype(site.input(0)))
 
 
+def _result_shape(site: Site) -> Array:
+    return np.array(site.shape(site.node.output[0]), np.int64)
+
+
 def has_scalar_zero(site: Site) -> bool:
     scalars = (site.constant(name) for name in site.node.input if site.rank(name) == 0)
-    return any(scalar == 0 for scalar in scalars) and is_on_floats(site)
+    is_static = site.rank(site.node.output[0]) is not None
+    return is_static and is_on_floats(site) and any(scalar == 0 for scalar in scalars)
 
 
 def with_zero_as_a_vector(site: Site) -> None:
     """TVM folds a scalar: x * 0 would be 0 even for a NaN, and x / 0 an error."""
     operands = [site.emit("Reshape", name, site.shape(name) or [1]) for name in site.node.input]
     result = site.emit(site.node.op_type, *operands)
-    shape = np.array(max(map(site.shape, site.node.input), key=len), np.int64)
-    site.emit("Reshape", result, shape, out=site.node.output[0])
+    site.emit("Reshape", result, _result_shape(site), out=site.node.output[0])
 
 
 def sign(site: Site) -> None:
@@ -72,7 +77,7 @@ def clip_to_finite(site: Site) -> None:
     """A bound that is left out is the type's largest number, so no infinity passes."""
     x, largest = site.input(0), np.nextafter(_like_input(site, np.inf), _like_input(site, 0))
     if site.opset < 11:
-        bounds = {"min": -float(largest), "max": float(largest)} | site.attributes
+        bounds: dict[str, Any] = {"min": -float(largest), "max": float(largest)} | site.attributes
         site.finish(site.emit("Clip", x, **bounds))
     else:
         site.finish(site.emit("Clip", x, site.input(1) or -largest, site.input(2) or largest))
@@ -95,7 +100,7 @@ def power(site: Site) -> None:
     times = site.constant(exponent)
     if times is None or times.size != 1 or times.item() not in range(MAX_INTEGER_EXPONENT + 1):
         raise site.refusal("an integer base, unless the exponent is one fixed whole number")
-    ones = site.emit("Expand", _like_input(site, 1), np.int64(site.shape(site.node.output[0])))
+    ones = site.emit("Expand", _like_input(site, 1), _result_shape(site))
     site.finish(reduce(lambda x, _: site.emit("Mul", x, base), range(int(times.item())), ones))
 
 
@@ -106,7 +111,7 @@ def integer_matmul(site: Site) -> None:
     *batch, depth, width = site.shape(right) + [1] * (site.rank(right) == 1)
     columns = site.emit("Reshape", right, [*batch, 1, depth, width])
     sums = site.reduce("ReduceSum", site.emit("Mul", rows, columns), [-2])
-    site.finish(site.emit("Reshape", sums, np.int64(site.shape(site.node.output[0]))))
+    site.finish(site.emit("Reshape", sums, _result_shape(site)))
 
 
 def reduced_in_int64(site: Site) -> None:

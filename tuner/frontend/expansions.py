@@ -150,7 +150,7 @@ def _has_a_varying_value(site: Site) -> bool:
 
 def _padding_by_an_input(site: Site) -> None:
     x, pads, value, *axes = site.node.input
-    everywhere = site.emit("Expand", np.True_, np.int64(site.shape(x)))
+    everywhere = site.emit("Expand", np.True_, np.array(site.shape(x), np.int64))
     inside, padded = (site.emit("Pad", data, pads, "", *axes) for data in (everywhere, x))
     site.finish(site.emit("Where", inside, padded, value))
 
