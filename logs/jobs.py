@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import ColumnElement, Row, func, select
+from sqlalchemy import ColumnElement, Integer, Row, bindparam, func, select
 
+from logs.json_columns import is_options, is_texts
 from logs.records import Budget
 from logs.schema import jobs
-from logs.store import Log, fields_of, now
+from logs.store import Log, fields_of, insert_row, now
 
 
 class State(StrEnum):
@@ -58,6 +59,9 @@ def _job(row: Row[Any]) -> QueuedJob:
         "budget": Budget(row.budget_trials, row.budget_s),
         "state": State(row.state),
     }
+    if not (is_options(row.options) and is_texts(row.notes)):
+        error = f"the log is damaged: the options or notes of job {row.id} are not what was stored"
+        parsed |= {"state": State.FAILED, "error": error, "options": {}, "notes": []}
     return QueuedJob(**fields_of(QueuedJob, row) | parsed)
 
 
@@ -79,11 +83,14 @@ class Queue:
         return self._where(jobs.c.id < before, limit=limit)
 
     def of_runs(self, runs: Sequence[int]) -> dict[int | None, QueuedJob]:
-        return {job.run: job for job in self._where(jobs.c.run.in_(runs))}
+        # Written into the statement: before 3.32, SQLite takes at most 999 parameters.
+        numbers = bindparam("runs", list(runs), Integer, expanding=True, literal_execute=True)
+        return {job.run: job for job in self._where(jobs.c.run.in_(numbers))}
 
     def unfinished(self, home: str) -> list[QueuedJob]:
         """The oldest first."""
-        return self._where(jobs.c.home == home, jobs.c.state.in_(UNFINISHED))[::-1]
+        stored = self._where(jobs.c.home == home, jobs.c.state.in_(UNFINISHED))
+        return [job for job in reversed(stored) if job.state in UNFINISHED]  # not the damaged
 
     def counts(self) -> dict[State, int]:
         counted = dict(self._log.rows(select(jobs.c.state, func.count()).group_by(jobs.c.state)))
@@ -99,7 +106,8 @@ class Queue:
                 return _job(earlier)
             if job.state in UNFINISHED and (connection.scalar(waiting) or 0) >= capacity:
                 raise QueueFullError
-            return _job(connection.execute(jobs.insert().values(values).returning(jobs)).one())
+            number = insert_row(connection, jobs, values)
+            return _job(connection.execute(select(jobs).where(jobs.c.id == number)).one())
 
     def update(self, number: int, only_if: Sequence[State] = tuple(State), **changes: Any) -> bool:
         """Whether the job was in one of those states, and so has changed."""

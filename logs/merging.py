@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Table, func, select
+from sqlalchemy import Connection, Row, Select, Table, func, select
 
+from logs.database import Database
 from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
-from logs.store import Log, id_of
+from logs.store import Log, id_of, insert_row
 from logs.tallies import recount
 
 _BATCH = 5000
@@ -25,17 +26,22 @@ class Merged:
 
 
 class _Merger:
-    def __init__(self, source: Connection, target: Connection) -> None:
-        self.source, self.target = source, target
+    def __init__(self, origin: Database, source: Connection, target: Connection) -> None:
+        self.origin = origin
+        self.source = source
+        self.target = target
         self.new_ids: dict[str, dict[int, int]] = {"setup_id": {}, "task_id": {}, "run_id": {}}
+
+    def read(self, query: Select[*tuple[Any, ...]]) -> Iterator[Row[*tuple[Any, ...]]]:
+        """From the source, which an error must name in place of the target."""
+        with self.origin.translated_errors():
+            yield from self.source.execute(query)
 
     def rows(self, table: Table) -> Iterator[Values]:
         """The source's, with the target's ids for what they refer to."""
         everything = select(table).order_by(*table.primary_key).execution_options(yield_per=_BATCH)
-        for row in self.source.execute(everything).mappings():
-            yield dict(row) | {
-                key: ids[row[key]] for key, ids in self.new_ids.items() if key in row
-            }
+        for row in map(Row._asdict, self.read(everything)):
+            yield row | {key: ids[row[key]] for key, ids in self.new_ids.items() if key in row}
 
     def copy_by_key(self, table: Table, reference: str) -> None:
         for row in self.rows(table):
@@ -47,8 +53,7 @@ class _Merger:
         for row in self.rows(runs):
             old = row.pop("id")
             if row["uid"] not in known:
-                inserted = runs.insert().values(row | {"merged": True}).returning(runs.c.id)
-                known[row["uid"]] = self.target.scalar(inserted)
+                known[row["uid"]] = insert_row(self.target, runs, row | {"merged": True})
                 new.add(known[row["uid"]])
             self.new_ids["run_id"][old] = known[row["uid"]]
         if entries := [row for row in self.rows(run_tasks) if row["run_id"] in new]:
@@ -57,15 +62,15 @@ class _Merger:
 
     def copy_binaries(self) -> None:
         known = set(self.target.scalars(select(binaries.c.sha256)))
-        for sha256 in set(self.source.scalars(select(binaries.c.sha256))) - known:
-            data = self.source.scalar(select(binaries.c.data).where(binaries.c.sha256 == sha256))
+        for sha256 in {row.sha256 for row in self.read(select(binaries.c.sha256))} - known:
+            ((data,),) = self.read(select(binaries.c.data).where(binaries.c.sha256 == sha256))
             self.target.execute(binaries.insert(), {"sha256": sha256, "data": data})
 
     def _pruned_lengths(self) -> dict[int, int]:
         """Pruned trials are known only by their place in their run. So for each run that is
         pruned in either log: how many of its trials the target has."""
         pruned = select(trials.c.run_id).where(trials.c.candidate.is_(None)).distinct()
-        theirs = {self.new_ids["run_id"][run] for run in self.source.scalars(pruned)}
+        theirs = {self.new_ids["run_id"][run] for (run,) in self.read(pruned)}
         either = theirs | set(self.target.scalars(pruned))
         lengths = select(tallies.c.run_id, func.sum(tallies.c.trials)).group_by(tallies.c.run_id)
         return {run: count for run, count in self.target.execute(lengths) if run in either}
@@ -105,7 +110,7 @@ class _Merger:
 def merge(source: Log, into: Log) -> Merged:
     """All of it or, on any failure, nothing. A daemon's jobs stay behind."""
     with source.database.transaction() as theirs, into.database.transaction(write=True) as ours:
-        merger = _Merger(theirs, ours)
+        merger = _Merger(source.database, theirs, ours)
         merger.copy_by_key(setups, "setup_id")
         merger.copy_by_key(tasks, "task_id")
         new_runs = merger.copy_runs()

@@ -18,6 +18,15 @@ from sqlalchemy import (
     false,
 )
 
+from logs.json_columns import (
+    CheckedJson,
+    KnobsText,
+    is_definition,
+    is_gpu,
+    is_integers_by_name,
+    is_options,
+)
+
 metadata = MetaData()
 
 
@@ -38,7 +47,7 @@ setups = Table(
     _id(),
     _required("key", Text, unique=True),
     _required("arch", Text),
-    _required("gpu", JSON),
+    _required("gpu", CheckedJson("setups.gpu", is_gpu)),
     _required("measured", Boolean),
     _required("evicted_bytes", BigInteger),
     _required("gfx_override", Text),
@@ -47,7 +56,11 @@ setups = Table(
 )
 
 tasks = Table(
-    "tasks", metadata, _id(), _required("key", Text, unique=True), _required("definition", JSON)
+    "tasks",
+    metadata,
+    _id(),
+    _required("key", Text, unique=True),
+    _required("definition", CheckedJson("tasks.definition", is_definition)),
 )
 
 runs = Table(
@@ -58,7 +71,7 @@ runs = Table(
     _required("started", Text),
     _required("model", Text),
     _required("model_sha256", Text),
-    _required("options", JSON),
+    _required("options", CheckedJson("runs.options", is_options)),
     Column("budget_trials", Integer),
     Column("budget_s", Double),
     Column("stopped", Text),
@@ -78,7 +91,7 @@ run_tasks = Table(
     _required("weight", Integer),
     _required("flops", BigInteger),
     _required("roofline_us", Double),
-    _required("rejected", JSON),
+    _required("rejected", CheckedJson("run_tasks.rejected", is_integers_by_name)),
 )
 
 binaries = Table(
@@ -93,7 +106,7 @@ trials = Table(
     _required("setup_id", ForeignKey("setups.id")),
     _required("task_id", ForeignKey("tasks.id")),
     _required("strategy", Text),
-    _required("knobs", Text),
+    _required("knobs", KnobsText),
     Column("latency_us", Double),
     Column("cause", Text),
     Column("message", Text),
@@ -119,6 +132,7 @@ tallies = Table(
     _required("wall_s", Double),
 )
 
+# The queue checks its JSON itself, so that one damaged job does not stop the others.
 jobs = Table(
     "jobs",
     metadata,

@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, func, select
 
-from logs.database import Database, NotALogError
+from logs.database import Access, Database, NotALogError
 from logs.records import Budget, Run, Setup, TaskEntry, Trial, candidate_hash
 from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
 from logs.tallies import count_trial
@@ -20,10 +20,17 @@ from logs.tallies import count_trial
 Location = str | PathLike[str]
 
 
+def insert_row(connection: Connection, table: Table, values: dict[str, Any]) -> int:
+    """Its id. RETURNING would need SQLite 3.35."""
+    key = connection.execute(table.insert().values(values)).inserted_primary_key
+    assert key is not None
+    return int(key.id)
+
+
 def id_of(connection: Connection, table: Table, key: str, **values: Any) -> int:
     found = connection.scalar(select(table.c.id).where(table.c.key == key))
     if found is None:
-        found = connection.scalar(table.insert().values(key=key, **values).returning(table.c.id))
+        found = insert_row(connection, table, {"key": key, **values})
     return int(found)
 
 
@@ -76,18 +83,18 @@ class Log:
 
     def start_run(self, run: Run) -> Run:
         with self.database.transaction(write=True) as connection:
-            row = runs.insert().values(
-                setup_id=id_of(connection, setups, run.setup.key, **asdict(run.setup)),
-                uid=uuid.uuid4().hex,
-                started=now(),
-                model=run.model,
-                model_sha256=run.model_sha256,
-                options=run.options,
-                budget_trials=run.budget.trials,
-                budget_s=run.budget.seconds,
-                stopped=run.stopped,
-            )
-            run_id = connection.scalar(row.returning(runs.c.id))
+            row = {
+                "setup_id": id_of(connection, setups, run.setup.key, **asdict(run.setup)),
+                "uid": uuid.uuid4().hex,
+                "started": now(),
+                "model": run.model,
+                "model_sha256": run.model_sha256,
+                "options": run.options,
+                "budget_trials": run.budget.trials,
+                "budget_s": run.budget.seconds,
+                "stopped": run.stopped,
+            }
+            run_id = insert_row(connection, runs, row)
             for position, entry in enumerate(run.tasks):
                 values = asdict(entry)
                 key, definition = values.pop("key"), values.pop("definition")
@@ -95,7 +102,7 @@ class Log:
                 connection.execute(
                     run_tasks.insert().values(run_id=run_id, position=position, **values)
                 )
-        return replace(run, id=int(run_id or 0))
+        return replace(run, id=run_id)
 
     def update_run(self, run: Run) -> Run:
         """Stores its budget, and why it stopped."""
@@ -184,6 +191,12 @@ class Log:
         """The rows of the checked trials that could win, in order."""
         return self.rows(trials_where(comparable(run), trials.c.kept).order_by(trials.c.id))
 
+    def verify_leaders(self, run: Run) -> None:
+        """Weights are laid out by the knobs, so altered ones would not suit the stored code."""
+        for row in self.leaders(run):
+            if row.candidate != candidate_hash(row.strategy, row.knobs):
+                raise self.database.damaged(f"the knobs of trial {row.id} are not those tried")
+
     def winners(self, run: Run, up_to_id: int | None = None) -> dict[str, Trial]:
         """The fastest checked trial of each task that has one."""
         rows = [row for row in self.leaders(run) if up_to_id is None or row.id <= up_to_id]
@@ -211,12 +224,14 @@ class Log:
     def trials_for_same_model(self, run: Run) -> int:
         """The run need not be in the log yet."""
         counted = (
-            select(func.sum(tallies.c.trials))
+            select(tasks.c.key, func.sum(tallies.c.trials))
             .select_from(tallies.join(runs).join(setups).join(tasks))
             .where(setups.c.key == run.setup.key, runs.c.model_sha256 == run.model_sha256)
-            .where(tasks.c.key.in_([entry.key for entry in run.tasks]))
+            .group_by(tasks.c.key)
         )
-        return int(self.rows(counted)[0][0] or 0)
+        # Not in SQL: before 3.32, SQLite takes at most 999 parameters.
+        keys = {entry.key for entry in run.tasks}
+        return sum(count for key, count in self.rows(counted) if key in keys)
 
     def binary(self, sha256: str) -> bytes:
         found = self.rows(select(binaries.c.data).where(binaries.c.sha256 == sha256))
@@ -227,7 +242,9 @@ class Log:
 
 
 @contextmanager
-def open_log(location: Location, create: bool = False, durable: bool = False) -> Iterator[Log]:
+def open_log(
+    location: Location, create: bool = False, durable: bool = False, access: Access = Access.WRITE
+) -> Iterator[Log]:
     """`location` is a path, or an SQLAlchemy URL."""
-    with closing(Database(str(location), create, durable)) as database:
+    with closing(Database(str(location), create, durable, access)) as database:
         yield Log(database)

@@ -103,6 +103,8 @@ class Shell:
     def __init__(self, folder):
         self.folder = folder
         self.environment = os.environ | {"ROCM_PATH": str(folder / "no-rocm")}
+        self.prefix = []
+        """What each command is started through."""
 
     def with_gpu(self, rocm_path, **settings):
         (self.folder / "faults").mkdir(exist_ok=True)
@@ -114,7 +116,10 @@ class Shell:
         program = [sys.executable] if python else [Path(sys.executable).with_name("gfxtune")]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(
-            [*program, *map(str, args)], cwd=self.folder, env=self.environment, **pipes
+            [*self.prefix, *program, *map(str, args)],
+            cwd=self.folder,
+            env=self.environment,
+            **pipes,
         )
 
     def __call__(self, *args, status=0, python=False):

@@ -40,7 +40,7 @@ class Daemon:
         command = [Path(sys.executable).with_name("gfxtune"), "serve", "--port", self.port]
         with self.output.open("w") as output:
             self.process = subprocess.Popen(
-                [*map(str, (*command, *self.options))],
+                [*map(str, (*self.shell.prefix, *command, *self.options))],
                 cwd=self.shell.folder,
                 env=self.shell.environment,
                 stderr=output,

@@ -52,7 +52,7 @@ def test_it_shows_what_it_showed_then(old):
         assert now.pop("spent") == pytest.approx(then["show"].pop("spent"))
         assert {key: now[key] for key in then["show"]} == then["show"]
         assert curve == [pytest.approx(point) for point in then["replay"]]
-    with open_log(old.folder / "new.db", create=True):
+    with open_log(old.folder / "gfxtune.db"), open_log(old.folder / "new.db", create=True):
         assert structure(old.folder / "gfxtune.db") == structure(old.folder / "new.db")
 
 
@@ -70,5 +70,5 @@ def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):
     before = structure(tmp_path / "gfxtune.db")
     monkeypatch.setattr(migrations, "recount", lambda connection: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        tuner.show(log=tmp_path / "gfxtune.db")
+        tuner.prune(log=tmp_path / "gfxtune.db")
     assert structure(tmp_path / "gfxtune.db") == before

@@ -10,7 +10,7 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tuner.errors import GfxtuneError, InputError
+from tuner.errors import GfxtuneError, InputError, writing
 from tuner.job.listener import Listener
 
 if TYPE_CHECKING:
@@ -105,9 +105,9 @@ def resume(
 
 def show(*, log: StrPath = DEFAULT_LOG, run: int | None = None) -> Report:
     """Where a run stands; by default, the latest."""
-    from tuner.job.report import report_of, using_log
+    from tuner.job.report import reading_log, report_of
 
-    with using_log(log) as opened:
+    with reading_log(log) as opened:
         return report_of(opened, opened.run(run))
 
 
@@ -120,14 +120,16 @@ def replay(
 ) -> Sequence[CurvePoint]:
     """A run's tuning curve. With `measure`, the whole model is timed at some of its points."""
     from logs.curve import curve
-    from tuner.job.report import using_log
+    from tuner.job.report import reading_log
 
-    with using_log(log) as opened:
+    with reading_log(log) as opened:
         if not measure:
             return curve(opened, opened.run(run))
         from tuner.job.remeasure import measured_curve
+        from tuner.job.stored import intact_run
 
-        return measured_curve(opened, opened.run(run), None if device is None else str(device))
+        spec = None if device is None else str(device)
+        return measured_curve(opened, intact_run(opened, run), spec)
 
 
 def export(
@@ -151,12 +153,12 @@ def connect(server: str = DEFAULT_SERVER, token: str | None = None) -> Client:
 
 
 def merge(*sources: StrPath, log: StrPath = DEFAULT_LOG) -> list[Merged]:
-    """Adds what other logs know to `log`, which is made if it does not exist."""
+    """Adds what other logs know to `log`, which is made if need be. They stay as they are."""
     from logs import merging
-    from tuner.job.report import using_log
+    from tuner.job.report import reading_log, using_log
 
     with ExitStack() as stack:
-        opened = [stack.enter_context(using_log(source)) for source in sources]
+        opened = [stack.enter_context(reading_log(source)) for source in sources]
         target = stack.enter_context(using_log(log, create=True))
         return [merging.merge(source, target) for source in opened]
 
@@ -219,7 +221,8 @@ def bench(
         with closing(loaded):
             result = bench(loaded)
             if trace is not None:
-                write_trace(loaded, result.latency_us, Path(trace))
+                with writing(trace):
+                    write_trace(loaded, result.latency_us, Path(trace))
         if against is None:
             return result
         return replace(result, peer=time_peer(against, job, loaded.device))

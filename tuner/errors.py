@@ -1,5 +1,8 @@
 """The errors that a user is shown in place of a traceback."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class GfxtuneError(Exception):
     """The work failed."""
@@ -11,6 +14,21 @@ class InputError(GfxtuneError, ValueError):
     """What was asked for is wrong."""
 
     exit_code = 2
+
+
+class StorageError(GfxtuneError, OSError):
+    """A file cannot be written, as on a full disk."""
+
+
+@contextmanager
+def writing(what: object) -> Iterator[None]:
+    """Names `what` in a failure to write it, since the system's error for a full disk does not."""
+    try:
+        yield
+    except StorageError:
+        raise
+    except OSError as error:
+        raise StorageError(f"cannot write {what}: {error.strerror or error}") from error
 
 
 class TrialError(GfxtuneError):

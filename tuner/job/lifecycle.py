@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from hwparams.gpu import Gpu
+from logs.database import Access
 from logs.records import Budget, Run
 from logs.store import Location, Log
 from tuner.bundle.folder import refuse_foreign_folder
@@ -17,6 +18,7 @@ from tuner.job.crew import EXPORT_COMPILERS, Crew, start_crew
 from tuner.job.listener import Listener
 from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import Report, report_of, using_log
+from tuner.job.stored import intact_run
 from tuner.measure.devices import NoDeviceError, parse_device
 from tuner.measure.station import Posting
 
@@ -166,7 +168,7 @@ def resume(
 ) -> Report:
     """`schedules` is the file that the run began from, where that is known."""
     with using_log(context.log) as log:
-        run = log.run(number)
+        run = intact_run(log, number)
         adds_nothing = more == run.budget == Budget()
         if run.options["schedules"] and run.stopped and adds_nothing:
             return report_of(log, run)
@@ -186,8 +188,8 @@ def resume(
 
 def export(folder: Path, number: int | None, context: Context) -> Report:
     refuse_foreign_folder(folder)
-    with using_log(context.log) as log:
-        run = log.run(number)
+    with using_log(context.log, access=Access.WRITE_OR_COPY) as log:
+        run = intact_run(log, number)
         is_ready = len(log.winners(run)) == len(run.tasks) and (
             run.setup.compiler == compiler_identity()
         )

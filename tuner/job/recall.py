@@ -61,7 +61,7 @@ def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: lis
     if run.setup.measured:
         for lesson in lessons(log, run, MAX_LESSONS, TRIALS_A_LESSON):
             # Another release may have described its tasks in other terms, which teach nothing.
-            with suppress(LookupError, TypeError, ValueError):
+            with suppress(LookupError, TypeError, ValueError, AttributeError, RecursionError):
                 candidates = Candidates(from_json(lesson.definition), Gpu.from_json(lesson.gpu))
                 _teach(search, candidates, lesson.trials)
     return search

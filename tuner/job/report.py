@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 
-from logs.database import LogError, NotALogError
+from logs.database import Access, LogDiskError, LogError, NotALogError
 from logs.records import Budget, Run
 from logs.store import Location, Log, open_log
-from tuner.errors import GfxtuneError, InputError
+from tuner.errors import GfxtuneError, InputError, StorageError
+from tuner.termination import unwinding_on_termination
 
 
 @dataclass(frozen=True)
@@ -49,15 +50,24 @@ class Report:
 
 
 @contextmanager
-def using_log(location: Location, create: bool = False, durable: bool = False) -> Iterator[Log]:
-    """Opens a log, and turns its errors into ours."""
+def using_log(
+    location: Location, create: bool = False, durable: bool = False, access: Access = Access.WRITE
+) -> Iterator[Log]:
+    """Opens a log, closes it even on SIGTERM, and turns its errors into ours."""
     try:
-        with open_log(location, create, durable) as log:
+        with unwinding_on_termination(), open_log(location, create, durable, access) as log:
             yield log
     except NotALogError as error:
         raise InputError(str(error)) from error
+    except LogDiskError as error:
+        raise StorageError(str(error)) from error
     except LogError as error:
         raise GfxtuneError(str(error)) from error
+
+
+def reading_log(location: Location) -> AbstractContextManager[Log]:
+    """`using_log` for a log that stays as it is, and may be read-only."""
+    return using_log(location, access=Access.READ)
 
 
 def report_of(log: Log, run: Run) -> Report:

@@ -9,7 +9,7 @@ from logs.store import Location
 from strategies.tasks.dtypes import Array
 from tuner.bundle.manifest import Bundle
 from tuner.errors import GfxtuneError, InputError, TrialError
-from tuner.job.report import using_log
+from tuner.job.report import reading_log
 from tuner.measure.devices import Device
 from tuner.workers import Pool
 
@@ -45,7 +45,7 @@ def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     hint = "name the model that it was tuned from with --model"
     if model is None:
         try:
-            with using_log(log) as opened:
+            with reading_log(log) as opened:
                 model = opened.run().model
         except InputError as error:
             raise InputError(f"{error}; {hint}") from error
