@@ -1,5 +1,6 @@
 """Persistent worker processes, for work that may crash or hang."""
 
+import errno
 import importlib
 import os
 import queue
@@ -16,7 +17,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
-from tuner.errors import GfxtuneError, TrialError
+from tuner.errors import GfxtuneError, StorageError, TrialError
 
 Result = TypeVar("Result")
 Outcome = tuple[Any, GfxtuneError | None]
@@ -50,6 +51,9 @@ def outcome_of(work: Callable[[], Any]) -> Outcome:
     except GfxtuneError as error:
         return None, error
     except Exception as error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            # It says nothing about the candidate, so the log must not hold it against it.
+            return None, StorageError(f"cannot write a temporary file: {error.strerror}")
         return None, TrialError("error", f"{type(error).__name__}: {error}"[:1000])
 
 

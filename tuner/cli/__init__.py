@@ -2,8 +2,19 @@
 
 import gc
 import sys
+from contextlib import suppress
 
-from tuner.errors import GfxtuneError
+from tuner.errors import GfxtuneError, writing
+
+
+def _flush_output() -> None:
+    """Left to Python's exit, a full disk would show as an ignored exception."""
+    with writing("the standard output"), suppress(BrokenPipeError):
+        try:
+            print(end="", flush=True)
+        except OSError:
+            sys.stdout.close()  # Or Python would try again.
+            raise
 
 
 def main() -> None:
@@ -17,7 +28,10 @@ def main() -> None:
         log_app.command()(command)
     app.add_typer(log_app, name="log")
     try:
-        app(prog_name="gfxtune")
+        try:
+            app(prog_name="gfxtune")
+        finally:
+            _flush_output()
     except (GfxtuneError, OSError, MemoryError) as error:
         print(f"gfxtune: error: {error or 'out of memory'}", file=sys.stderr)
         sys.exit(getattr(error, "exit_code", 1))

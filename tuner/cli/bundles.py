@@ -8,7 +8,7 @@ from typer import Argument, Option
 import tuner
 from tuner.cli import options as opt
 from tuner.cli.common import print_json
-from tuner.errors import InputError
+from tuner.errors import InputError, writing
 
 BundleArgument = Annotated[Path, Argument(metavar="DIR", help="An exported bundle.")]
 
@@ -33,7 +33,8 @@ def run(
         arrays[name] = (
             arrays[name].astype("bfloat16") if arrays[name].dtype == "f" else arrays[name]
         )
-    write_arrays(outputs, model(**arrays))
+    with writing(outputs):
+        write_arrays(outputs, model(**arrays))
 
 
 def bench(

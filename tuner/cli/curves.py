@@ -12,7 +12,7 @@ import numpy as np
 from logs.records import CurvePoint
 from tuner.cli.sources import Source
 from tuner.cli.views import basis
-from tuner.errors import InputError
+from tuner.errors import InputError, writing
 
 _COLUMNS, _ROWS = 60, 12
 _MARKS, _WHOLE_MODEL_MARK = "*+x#%", "O"
@@ -72,7 +72,7 @@ def terminal_curves(curves: Sequence[Curve], by: str) -> str:
 def write_tsv(curves: Sequence[Curve], path: Path) -> None:
     record = curves[0].points[0] if curves[0].points else CurvePoint
     columns = [*(field.name for field in fields(record)), "basis", "curve"]
-    with path.open("w", newline="") as file:
+    with writing(path), path.open("w", newline="") as file:
         writer = csv.DictWriter(file, columns, delimiter="\t", lineterminator="\n")
         writer.writeheader()
         for curve in curves:
@@ -94,6 +94,7 @@ def write_plot(curves: Sequence[Curve], by: str, path: Path) -> None:
     axes.set(xlabel=_AXES[by][1], ylabel="µs")
     axes.grid(alpha=0.3)
     try:
-        figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
+        with writing(path):
+            figure.savefig(path, dpi=120, format=path.suffix[1:] or "png")
     except ValueError as error:
         raise InputError(f"cannot write {path}: {error}") from error

@@ -52,6 +52,7 @@ def submit(
     target: opt.Target = None,
     device: opt.Devices = None,
     shape: opt.Shapes = None,
+    inputs: opt.Inputs = None,
     dtype: opt.Dtype = None,
     max_threads: opt.MaxThreads = None,
     trials: opt.Trials = None,
@@ -77,6 +78,7 @@ def submit(
         target=target,
         device=device,
         shapes=parse_shapes(shape or []),
+        inputs=inputs,
         dtype=dtype,
         max_threads=max_threads,
         trials=trials,
@@ -111,7 +113,8 @@ def jobs(server: opt.Server = tuner.DEFAULT_SERVER, json: opt.Json = False) -> N
     rows = [
         (
             *(job.id, job.run or "-", job.state, job.name),
-            *(job.options["target"] or job.options["device"], job.submitted, job.error or ""),
+            job.options.get("target") or job.options.get("device") or "-",
+            *(job.submitted, job.error or ""),
         )
         for job in listed
     ]

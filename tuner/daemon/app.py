@@ -13,13 +13,15 @@ from typing import Any
 
 import uvicorn
 from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.exceptions import HTTPException
 
 from hwparams.products import AMD_PRODUCTS
-from logs.database import LogError
+from logs.database import DamagedLogError, LogDiskError, LogError
 from logs.jobs import QueueFullError
 from tuner.daemon import metrics, views
 from tuner.daemon.guard import Guard
@@ -34,22 +36,40 @@ _STATUSES: dict[type[Exception], int] = {
     NotFoundError: 404,
     InputError: 400,
     RequestValidationError: 422,
+    RecursionError: 400,
+    OSError: 507,
+    LogDiskError: 507,
     GfxtuneError: 409,
+    DamagedLogError: 409,
     QueueFullError: 429,
     LogError: 503,
     ClosedError: 503,
-    OSError: 507,
 }
+"""The first that fits. Clients wait out a 503, so it is not for what will not pass by itself."""
 GRACE_S = 5
 
 
 def _refusal(request: Request, error: Exception) -> JSONResponse:
     """Always `{"detail": text}`."""
     status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
-    detail = {429: "the queue is full", 507: f"the daemon's disk: {error}"}.get(status, str(error))
-    if isinstance(error, RequestValidationError):
+    detail = str(error)
+    if isinstance(error, QueueFullError):
+        detail = "the queue is full"
+    elif isinstance(error, RecursionError):
+        detail = "what was sent is nested too deeply"
+    elif status == 507:
+        detail = f"the daemon's disk: {getattr(error, 'strerror', None) or error}"
+    elif isinstance(error, RequestValidationError):
         detail = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+
+
+async def _unread_body(request: Request, error: Exception) -> Response:
+    """FastAPI hides why it could not read a body, such as no room for an upload."""
+    assert isinstance(error, HTTPException)
+    if isinstance(error.__cause__, OSError | RecursionError):
+        return _refusal(request, error.__cause__)
+    return await http_exception_handler(request, error)
 
 
 def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) -> Guard:
@@ -57,6 +77,7 @@ def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) ->
     app = FastAPI(title="gfxtune", version=version("gfxtune"), docs_url=None, redoc_url=None)
     for kind in _STATUSES:
         app.add_exception_handler(kind, _refusal)
+    app.add_exception_handler(HTTPException, _unread_body)
     reads = SharedReads()
     app.include_router(job_routes(service, reads, is_stopping))
     app.include_router(run_routes(service, reads))
@@ -72,7 +93,10 @@ def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) ->
     @app.get("/healthz", openapi_extra={"security": []})
     def check_health() -> dict[str, str]:
         """503 if the log cannot be read."""
-        service.queue.counts()
+        try:
+            service.queue.counts()
+        except LogError as error:
+            raise HTTPException(503, str(error)) from error
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)
@@ -96,13 +120,15 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def serve(settings: Settings, host: str, port: int, token: str) -> None:
-    """Until SIGTERM or SIGINT."""
+    """Until SIGTERM, SIGINT or SIGHUP."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("gfxtune").setLevel(logging.INFO)
     server: uvicorn.Server | None = None
     for number in (signal.SIGTERM, signal.SIGINT):
         # uvicorn raises the signal again once it has stopped.
         signal.signal(number, lambda *_: sys.exit(0))
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # not under nohup
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
     with _listen(host, port) as listener, start_service(settings) as service:
         address, port = listener.getsockname()[:2]
         app = create_app(service, token, lambda: bool(server and server.should_exit))

@@ -1,7 +1,9 @@
 """A daemon, from Python."""
 
+import io
 import tempfile
 import uuid
+from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -14,10 +16,11 @@ from logs.jobs import UNFINISHED, JobStatus
 from logs.records import CurvePoint
 from tuner import StrPath
 from tuner.daemon.connection import Connection
-from tuner.errors import GfxtuneError, InputError
+from tuner.errors import GfxtuneError, InputError, writing
 from tuner.job.listener import Listener
 from tuner.job.options import Options, budget_of
 from tuner.job.report import Report
+from tuner.termination import unwinding_on_termination
 
 _PAGE = 1000
 Shape = TypeVar("Shape")
@@ -39,6 +42,14 @@ def _model_files(model: str) -> list[tuple[str, str, Path]]:
     return [("model", Path(model).name, Path(model)), *(("weights", *each) for each in weights)]
 
 
+def _sample_file(inputs: StrPath | Mapping[str, Any]) -> IO[bytes]:
+    from tuner.arrays import write_arrays
+    from tuner.job.sample import Sample
+
+    write_arrays(file := io.BytesIO(), Sample.of(inputs).arrays)
+    return file
+
+
 class Client:
     def __init__(self, server: str, token: str | None = None) -> None:
         self._connection = Connection(server, token)
@@ -56,6 +67,7 @@ class Client:
         self,
         model: StrPath,
         *,
+        inputs: StrPath | Mapping[str, Any] | None = None,
         trials: int | None = None,
         time_s: float | None = None,
         **choices: Any,
@@ -77,6 +89,8 @@ class Client:
             files.append(("rocminfo", "rocminfo.txt", Path(form.pop("target"))))
         with ExitStack() as stack:
             uploads = [(part, (name, _opened(path, stack))) for part, name, path in files]
+            if inputs is not None:
+                uploads.append(("inputs", ("inputs.npz", _sample_file(inputs))))
             data = {name: value for name, value in form.items() if value is not None}
             return self._ask(JobStatus, "api/jobs", "POST", data=data, files=uploads)
 
@@ -137,11 +151,15 @@ class Client:
 
         refuse_foreign_folder(Path(folder))
         run = self.show(run=run).run
-        with tempfile.TemporaryFile() as download:
+        with (
+            unwinding_on_termination(),
+            writing("the download to a temporary file"),
+            tempfile.TemporaryFile() as download,
+        ):
             with self._connection.stream("GET", f"{_run_path(run)}/bundle") as response:
                 download.writelines(response.iter_bytes(1 << 20))
             try:
-                with replacing(Path(folder)) as staged, ZipFile(download) as archive:
+                with ZipFile(download) as archive, replacing(Path(folder)) as staged:
                     archive.extractall(staged)
                     variants_of(staged)
             except BadZipFile as error:

@@ -4,8 +4,10 @@ from secrets import compare_digest
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from tuner.daemon.identity import CHALLENGE_HEADER, PROOF_HEADER, proof_for
 
 _PUBLIC = {"/", "/dashboard.js", "/dashboard.css", "/healthz", "/openapi.json"}
 _HEADERS = [
@@ -18,11 +20,14 @@ _SMALL_BODY_BYTES = 1 << 16
 
 class Guard:
     def __init__(self, app: ASGIApp, token: str, max_upload_bytes: int) -> None:
-        self._app, self._token, self._max_upload_bytes = app, token.encode(), max_upload_bytes
+        self._app = app
+        self._token = token
+        self._max_upload_bytes = max_upload_bytes
 
     def _admits(self, headers: Headers) -> bool:
         scheme, _, token = headers.get("authorization", "").partition(" ")
-        return scheme.lower() == "bearer" and compare_digest(token.encode("latin-1"), self._token)
+        is_right = compare_digest(token.encode("latin-1"), self._token.encode())
+        return scheme.lower() == "bearer" and is_right
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -46,7 +51,11 @@ class Guard:
             await send(message)
 
         answer = self._app
-        if scope["path"] not in _PUBLIC and not self._admits(headers):
+        if CHALLENGE_HEADER in headers:
+            # The server's address is the socket's own, whatever the request says.
+            proof = proof_for(headers[CHALLENGE_HEADER], self._token, scope["server"])
+            answer = Response(headers={PROOF_HEADER: proof}) if proof else Response(status_code=401)
+        elif scope["path"] not in _PUBLIC and not self._admits(headers):
             detail = {"detail": "the token is missing or wrong"}
             answer = JSONResponse(detail, 401, {"www-authenticate": "Bearer"})
         elif int(headers.get("content-length", 0)) > limit:

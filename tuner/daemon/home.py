@@ -1,5 +1,6 @@
 """The daemon's folder: uploaded models by their hash, and each job's other files."""
 
+import errno
 import hashlib
 import os
 import shutil
@@ -15,7 +16,10 @@ from tuner.errors import InputError
 from tuner.locking import locked
 
 MODEL, ROCMINFO, SCHEDULES = "model.onnx", "rocminfo.txt", "schedules.json"
+SAMPLE = "inputs.npz"
+_MAX_NAME_PARTS = 32
 _ABANDONED_S = 24 * 3600
+_ERRORS_OF_A_NAME = errno.EEXIST, errno.EISDIR, errno.ENOTDIR, errno.ENAMETOOLONG, errno.EINVAL
 
 
 def _flush(*paths: Path) -> None:
@@ -41,9 +45,13 @@ def store(content: IO[bytes], folder: Path, name: str) -> Path:
     try:
         if name.startswith("/") or ".." in Path(name).parts:
             raise ValueError("it leads out of the model's folder")
+        if len(Path(name).parts) > _MAX_NAME_PARTS:
+            raise ValueError(f"it is nested more than {_MAX_NAME_PARTS} folders deep")
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         file = (folder / name).open("xb")
     except (ValueError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in _ERRORS_OF_A_NAME:
+            raise
         reason = getattr(error, "strerror", error)
         raise InputError(f"cannot take a file named {name[:200]!r}: {reason}") from error
     with file:
@@ -80,6 +88,9 @@ class Home:
 
     def keep_job_files(self, folder: Path, key: str) -> None:
         _keep(folder, self.job_folder(key))
+
+    def drop_job_files(self, key: str) -> None:
+        shutil.rmtree(self.job_folder(key), ignore_errors=True)
 
     def claim(self, key: str) -> ExitStack | None:
         """The right to run a job, until it is closed or this process dies; None if it is taken."""

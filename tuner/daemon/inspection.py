@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 from hwparams.gpu import Gpu
 from tuner.compiler.binary import Compiled
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import bind_variants, fingerprint, open_model
 from tuner.job.options import Options
+from tuner.job.sample import Sample
 from tuner.measure.devices import Device, NoDeviceError, devices_of
 
 
@@ -23,6 +25,13 @@ class KernelReport:
     """Only for an AMD GPU."""
 
 
+@dataclass(frozen=True)
+class Inspected:
+    model_sha256: str
+    options: Options
+    """As its run will store them: with the shapes and the hash of any sample."""
+
+
 def all_devices() -> list[Device]:
     devices = []
     for backend in ("hip", "cuda"):
@@ -31,7 +40,7 @@ def all_devices() -> list[Device]:
     return devices
 
 
-def checked_fingerprint(source: str, name: str, options: Options) -> str:
+def inspect_job(source: str, name: str, options: Options, sample: Path | None) -> Inspected:
     """Refuses what can be told to be wrong without importing the model."""
     if options.strategy is not None:
         from tuner.job.job import require_strategy
@@ -39,10 +48,15 @@ def checked_fingerprint(source: str, name: str, options: Options) -> str:
         require_strategy(options)
     try:
         model = open_model(source)
+        if sample:
+            options = Sample.of(sample).completing(options, model)
     except InputError as error:
-        raise InputError(str(error).replace(source, name)) from error
+        message = str(error).replace(source, name)
+        raise InputError(
+            message.replace(str(sample), "the sample") if sample else message
+        ) from error
     bind_variants(model, options.variants, note=lambda _: None)
-    return fingerprint(model)
+    return Inspected(fingerprint(model), options)
 
 
 def describe_kernels(stored: bytes, gpu: Gpu) -> list[KernelReport]:

@@ -44,6 +44,7 @@ class JobForm(BudgetFields):
     rocminfo: UploadFile | None = Field(None, description="In place of a target's name.")
     device: Text | None = Field(None, description="Default: all twins of the first discrete GPU.")
     shape: list[Text] = Field([], examples=[["input=1x3x224x224"]])
+    inputs: UploadFile | None = Field(None, description="Real inputs, as an .npz file.")
     dtype: Text | None = None
     max_threads: int | None = Field(None, le=MAX_NUMBER)
     strategy: Text | None = None
@@ -57,7 +58,7 @@ class JobForm(BudgetFields):
         choices = self.model_dump(include={"dtype", "max_threads", "strategy", "seed"})
         files: dict[str, Any] = {
             name: upload.file
-            for name in ("model", "rocminfo", "schedules")
+            for name in ("model", "rocminfo", "schedules", "inputs")
             if (upload := getattr(self, name))
         }
         name = (self.model.filename if self.model else self.builtin) or "unnamed"
@@ -88,7 +89,7 @@ def job_routes(service: Service, reads: SharedReads, is_stopping: Callable[[], b
         before: Annotated[int, Query(ge=1, le=MAX_NUMBER, description="For paging.")] = MAX_NUMBER,
     ) -> Response:
         """The latest first."""
-        return json_response(await reads.json(list[JobStatus], service.queue.latest, limit, before))
+        return json_response(await reads.json(list[JobStatus], service.jobs, limit, before))
 
     @router.post("", status_code=201)
     def submit(form: Annotated[JobForm, Form(media_type="multipart/form-data")]) -> JobStatus:

@@ -9,11 +9,14 @@ from zipfile import ZipFile
 import tuner
 from logs.jobs import Queue, QueuedJob
 from logs.records import Budget
-from tuner.daemon.home import ROCMINFO, SCHEDULES
+from tuner.daemon.home import ROCMINFO, SAMPLE, SCHEDULES
+from tuner.errors import writing
 from tuner.job import lifecycle
 from tuner.job.listener import Listener
 from tuner.job.options import Options
 from tuner.job.report import using_log
+from tuner.job.sample import Sample
+from tuner.job.stored import stored_options
 
 PRELOAD = ["tuner.daemon.runner", "tuner.job.job", "tuner.bundle.export"]
 NICENESS = 5
@@ -42,11 +45,12 @@ def with_files(options: Options, folder: Path) -> Options:
 def run_job(job: QueuedJob, folder: Path, location: str, ray: str | None) -> None:
     """From where it stands, however often it has been cut short."""
     os.nice(NICENESS)
-    options = with_files(Options(**job.options), folder)
     with using_log(location) as log:
+        options = with_files(stored_options(log, job.options, f"job {job.id}"), folder)
         context = lifecycle.Context(location, _Recorder(Queue(log), job), ray)
         if job.run is None:
-            lifecycle.tune(job.model, options, job.budget, context)
+            sample = Sample.of(folder / SAMPLE) if options.sample_sha256 else None
+            lifecycle.tune(job.model, options, job.budget, context, sample)
         elif not log.run(job.run).stopped:
             lifecycle.resume(job.run, Budget(), context, options.schedules)
 
@@ -54,7 +58,7 @@ def run_job(job: QueuedJob, folder: Path, location: str, ray: str | None) -> Non
 def zipped_bundle(run: int, location: str, folder: Path) -> str:
     tuner.export(folder / "bundle", run=run, log=location)
     # Weights do not compress.
-    with ZipFile(folder / "bundle.zip", "w") as archive:
+    with writing("the daemon's copy of the bundle"), ZipFile(folder / "bundle.zip", "w") as archive:
         for path in sorted((folder / "bundle").rglob("*")):
             archive.write(path, path.relative_to(folder / "bundle"))
     shutil.rmtree(folder / "bundle")

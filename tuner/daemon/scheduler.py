@@ -4,7 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from logs.database import LogError
 from logs.jobs import UNFINISHED, Queue, QueuedJob, State
@@ -25,6 +25,12 @@ class _Running:
     thread: threading.Thread
 
 
+@dataclass(frozen=True)
+class _Outcome:
+    state: State
+    error: str | None = None
+
+
 class Scheduler:
     def __init__(
         self,
@@ -37,6 +43,9 @@ class Scheduler:
         self._queue, self._home, self._resources_of = queue, home, resources_of
         self._place = location, ray
         self._running: dict[int, _Running] = {}
+        self._unrecorded: dict[int, tuple[_Outcome, ExitStack]] = {}
+        """Of jobs that have ended, with their claims, until the log has taken it."""
+        self._trouble: str | None = None
         self._spare: Worker | None = None
         self._lock, self._wake, self._is_closed = threading.RLock(), threading.Event(), False
         self._thread = threading.Thread(target=self._loop, name="scheduler")
@@ -46,6 +55,24 @@ class Scheduler:
     def busy(self) -> dict[str, int]:
         """The job on each resource."""
         return {name: job for job, run in list(self._running.items()) for name in run.resources}
+
+    def as_it_stands(self, job: QueuedJob) -> QueuedJob:
+        """With what the log cannot say while it cannot be written, as on a full disk."""
+        if job.state == State.RUNNING and (ended := self._unrecorded.get(job.id)):
+            outcome, _ = ended
+            return replace(job, state=outcome.state, error=outcome.error)
+        if job.state in UNFINISHED and (trouble := self._trouble):
+            return replace(job, notes=[*job.notes, trouble])
+        return job
+
+    def record_outcomes(self) -> None:
+        with self._lock:
+            for number, (outcome, claim) in list(self._unrecorded.items()):
+                changes = {"state": outcome.state, "error": outcome.error}
+                if self._queue.update(number, [State.RUNNING], **changes):
+                    _logger.info("job %d is %s", number, outcome.state)
+                del self._unrecorded[number]
+                claim.close()
 
     def wake(self) -> None:
         self._wake.set()
@@ -61,8 +88,11 @@ class Scheduler:
             self._wake.clear()
             try:
                 self.tick()
+                self._trouble = None
             except (LogError, OSError) as error:
-                _logger.warning("cannot look at the queue: %s", error)
+                if (trouble := f"the queue is held up: {error}") != self._trouble:
+                    _logger.warning(trouble)
+                self._trouble = trouble
             self._wake.wait(POLL_S)
 
     def tick(self) -> None:
@@ -73,6 +103,7 @@ class Scheduler:
             for number, running in self._running.items():
                 if number not in jobs or jobs[number].state != State.RUNNING:
                     running.worker.close()
+            self.record_outcomes()
             spoken_for = set(self.busy)
             for job in jobs.values():
                 resources = self._resources_of(job)
@@ -87,38 +118,40 @@ class Scheduler:
         """A job that is marked as running, but that nobody holds, has lost its daemon."""
         if (claim := self._home.claim(job.key)) is None:
             return False
-        if not self._queue.update(job.id, UNFINISHED, state=State.RUNNING):
-            claim.close()
-            return False
-        worker = self.fresh_worker()
+        with ExitStack() as unless_started:
+            unless_started.enter_context(claim)
+            if not self._queue.update(job.id, UNFINISHED, state=State.RUNNING):
+                return False
+            worker = self.fresh_worker()
+            unless_started.pop_all()
         thread = threading.Thread(target=self._see_through, args=(job.id, worker, claim))
         self._running[job.id] = _Running(worker, resources, thread)
         thread.start()
         return True
 
-    def _outcome(self, number: int, worker: Worker) -> tuple[State, str | None]:
+    def _outcome(self, number: int, worker: Worker) -> _Outcome:
         job = self._queue.get(number)
         assert job is not None
         folder = self._home.job_folder(job.key)
         try:
             worker.call(runner.run_job, job, folder, *self._place, deadline_s=None)
         except ClosedError:
-            return State.QUEUED, None
+            return _Outcome(State.QUEUED)
         except GfxtuneError as error:
-            return State.FAILED, str(error).replace(job.model, job.name).replace("\0", "")
-        return State.DONE, None
+            return _Outcome(State.FAILED, str(error).replace(job.model, job.name).replace("\0", ""))
+        return _Outcome(State.DONE)
 
     def _see_through(self, number: int, worker: Worker, claim: ExitStack) -> None:
+        outcome = _Outcome(State.QUEUED)  # If the log cannot be read, it is taken up again.
         try:
-            # If the log cannot take the outcome, the job is simply taken up again.
-            with claim, closing(worker), suppress(LogError):
+            with closing(worker), suppress(LogError):
                 _logger.info("job %d is running", number)
-                state, error = self._outcome(number, worker)
-                if self._queue.update(number, [State.RUNNING], state=state, error=error):
-                    _logger.info("job %d is %s", number, state)
+                outcome = self._outcome(number, worker)
         finally:
-            with self._lock:
+            with self._lock, suppress(LogError):
+                self._unrecorded[number] = outcome, claim
                 del self._running[number]
+                self.record_outcomes()
             self.wake()
 
     def close(self) -> None:
@@ -130,5 +163,7 @@ class Scheduler:
         for each in running:
             each.worker.close()
             each.thread.join()
+        for _, claim in self._unrecorded.values():
+            claim.close()
         if self._spare:
             self._spare.close()

@@ -10,18 +10,20 @@ from typing import IO
 
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError, find_product
+from logs.database import Access, DamagedLogError, LogDiskError, is_read_only
 from logs.jobs import FINISHED, UNFINISHED, Queue, QueuedJob, QueueFullError, State
 from logs.records import Budget
 from logs.store import Log
 from tuner.bundle.schedules import read_schedules
 from tuner.daemon import inspection, runner
-from tuner.daemon.home import MODEL, ROCMINFO, SCHEDULES, Home, store
+from tuner.daemon.home import MODEL, ROCMINFO, SAMPLE, SCHEDULES, Home, store
 from tuner.daemon.reuse import answering_run
 from tuner.daemon.scheduler import Scheduler
-from tuner.errors import GfxtuneError, InputError, TrialError
+from tuner.errors import GfxtuneError, InputError, TrialError, writing
 from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import using_log
+from tuner.job.stored import stored_options
 from tuner.measure.devices import Device, NoDeviceError, choose_devices, parse_device
 from tuner.workers import Pool
 
@@ -51,13 +53,17 @@ class Submission:
     weights: Sequence[tuple[str, IO[bytes]]] = ()
     rocminfo: IO[bytes] | None = None
     schedules: IO[bytes] | None = None
+    inputs: IO[bytes] | None = None
     key: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 
 class Service:
     def __init__(self, settings: Settings, log: Log, stack: ExitStack) -> None:
         self.settings, self.log, self.queue = settings, log, Queue(log)
-        self.home, self._exporting = Home(settings.folder), threading.Lock()
+        with writing(f"the daemon's folder {settings.folder}"):
+            self.home = Home(settings.folder)
+        self._exporting = threading.Lock()
+        self._enqueuing = threading.Lock()
         self._inspector = stack.enter_context(closing(Pool(1, ["tuner.daemon.inspection"])))
         self.devices = self._inspector.call(
             inspection.all_devices, deadline_s=INSPECTION_DEADLINE_S
@@ -72,15 +78,14 @@ class Service:
         return choose_devices(which, devices)
 
     def _resources(self, job: QueuedJob) -> set[str]:
-        """An estimate takes every core. So does a job whose GPU has gone, for as long as it takes
-        to fail."""
-        if (options := Options(**job.options)).device is None:
-            return {"cpu"}
-        if self.settings.ray:
-            return {"cluster"}
+        """An estimate takes every core. So does a job whose GPU has gone, or whose options are
+        damaged, for as long as it takes to fail."""
         try:
-            return set(map(str, self._devices_for(options)))
-        except NoDeviceError:
+            options = stored_options(self.log, job.options, f"job {job.id}")
+            if options.device is None:
+                return {"cpu"}
+            return {"cluster"} if self.settings.ray else set(map(str, self._devices_for(options)))
+        except (GfxtuneError, DamagedLogError):
             return {"cpu"}
 
     def _settled(self, request: Submission, files: Path) -> tuple[Options, Gpu | Device | None]:
@@ -106,9 +111,9 @@ class Service:
         return options, None if self.settings.ray else self._devices_for(options)[0]
 
     def _stored_model(
-        self, request: Submission, options: Options, scratch: Path
-    ) -> tuple[str, str]:
-        """Its source and its hash."""
+        self, request: Submission, options: Options, scratch: Path, sample: Path | None
+    ) -> tuple[str, inspection.Inspected]:
+        """Its source, and what a look at it showed."""
         source = request.name
         if request.model:
             source = str(store(request.model, scratch, MODEL))
@@ -117,18 +122,33 @@ class Service:
         elif source not in BUILTIN_MODELS:
             raise InputError(f"upload a model, or name one of {', '.join(BUILTIN_MODELS)}")
         try:
-            sha256 = self._inspector.call(
-                inspection.checked_fingerprint,
-                *(source, request.name, options),
+            inspected = self._inspector.call(
+                inspection.inspect_job,
+                *(source, request.name, options, sample),
                 deadline_s=INSPECTION_DEADLINE_S,
             )
         except TrialError as error:
             raise InputError(f"cannot read {request.name}: {error}") from error
-        return str(self.home.keep_model(scratch, sha256)) if request.model else source, sha256
+        if request.model:
+            source = str(self.home.keep_model(scratch, inspected.model_sha256))
+        return source, inspected
 
     def require_room(self) -> None:
         if len(self.queue.unfinished(self.home.id)) >= self.settings.max_queue:
             raise QueueFullError
+
+    def _enqueue(self, job: QueuedJob, files: Path) -> QueuedJob:
+        """A request that failed leaves no sample, and no file for another with its key to find."""
+        with self._enqueuing:
+            if earlier := self.queue.with_key(job.key):
+                return earlier
+            self.home.drop_job_files(job.key)  # of a daemon that was killed right here
+            self.home.keep_job_files(files, job.key)
+            try:
+                return self.queue.add(job, self.settings.max_queue)
+            except (QueueFullError, LogDiskError):
+                self.home.drop_job_files(job.key)
+                raise
 
     def submit(self, request: Submission) -> QueuedJob:
         """Once it returns, the job and its files are on the disk."""
@@ -137,27 +157,31 @@ class Service:
         self.require_room()
         with self.home.scratch() as files, self.home.scratch() as upload:
             options, place = self._settled(request, files)
-            model, sha256 = self._stored_model(request, options, upload)
-            self.home.keep_job_files(files, request.key)
-        job = QueuedJob(
-            request.key,
-            request.name,
-            asdict(options),
-            request.budget,
-            home=self.home.id,
-            model=model,
-        )
-        if place and (run := answering_run(self.log, sha256, options, request.budget, place)):
-            run = self.log.start_run(replace(run, model=model, options=job.options))
-            job = replace(job, state=State.DONE, run=run.id)
-        job = self.queue.add(job, self.settings.max_queue)
+            sample = store(request.inputs, files, SAMPLE) if request.inputs else None
+            model, inspected = self._stored_model(request, options, upload, sample)
+            job = QueuedJob(
+                request.key,
+                request.name,
+                asdict(inspected.options),
+                request.budget,
+                home=self.home.id,
+                model=model,
+            )
+            wanted = inspected.model_sha256, inspected.options, request.budget
+            if place and (run := answering_run(self.log, *wanted, place)):
+                run = self.log.start_run(replace(run, model=model, options=job.options))
+                job = replace(job, state=State.DONE, run=run.id)
+            job = self._enqueue(job, files)
         self.scheduler.wake()
         return job
 
     def job(self, number: int) -> QueuedJob:
         if (job := self.queue.get(number)) is None:
             raise NotFoundError(f"there is no job {number}")
-        return job
+        return self.scheduler.as_it_stands(job)
+
+    def jobs(self, limit: int, before: int) -> list[QueuedJob]:
+        return [self.scheduler.as_it_stands(job) for job in self.queue.latest(limit, before)]
 
     def cancel(self, number: int) -> QueuedJob:
         self.queue.update(number, UNFINISHED, state=State.CANCELLED)
@@ -169,7 +193,9 @@ class Service:
     def resume(self, number: int, more: Budget) -> QueuedJob:
         if (job := self.job(number)).state in UNFINISHED:
             raise GfxtuneError(f"job {number} is still {job.state}")
+        self.scheduler.record_outcomes()
         self.require_room()
+        stored_options(self.log, job.options, f"job {number}")
         budget = extended(job.budget, (0, job.budget.seconds or 0), more)
         if job.run is not None:
             run = self.log.run(job.run)
@@ -204,5 +230,7 @@ class Service:
 @contextmanager
 def start_service(settings: Settings) -> Iterator[Service]:
     with ExitStack() as stack:
-        log = stack.enter_context(using_log(settings.log, create=True, durable=True))
+        # A read-only log can still be looked at.
+        access = Access.READ if is_read_only(settings.log) else Access.WRITE
+        log = stack.enter_context(using_log(settings.log, True, durable=True, access=access))
         yield Service(settings, log, stack)

@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from hwparams.gpu import Gpu
-from logs.database import NotALogError
+from logs.database import DamagedLogError, NotALogError
 from logs.jobs import JobStatus
 from logs.records import Run
 from tuner.daemon.inspection import KernelReport
 from tuner.daemon.service import NotFoundError, Service
 from tuner.job.report import Report, report_of
+from tuner.job.stored import stored_gpu
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,8 @@ def runs(service: Service, limit: int) -> list[RunSummary]:
 def find_run(service: Service, number: int | None) -> Run:
     try:
         return service.log.run(number)
+    except DamagedLogError:
+        raise
     except NotALogError as error:
         raise NotFoundError(f"there is no run {number or 'yet'}") from error
 
@@ -86,7 +88,7 @@ def schedule(service: Service, number: int | None, task: str) -> Schedule:
     entry = next((entry for entry in run.tasks if entry.name == task), None)
     if not entry or not (winner := service.log.winners(run).get(entry.key)):
         raise NotFoundError(f"run {run.id} has no result for a task {task!r}")
-    kernels = service.kernels(winner.binary_sha256 or "", Gpu.from_json(run.setup.gpu))
+    kernels = service.kernels(winner.binary_sha256 or "", stored_gpu(service.log, run))
     return Schedule(
         task, winner.latency_us, run.setup.measured, winner.strategy, winner.knobs, kernels
     )

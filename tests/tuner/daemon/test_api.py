@@ -1,15 +1,19 @@
 """One daemon, shared by all these tests, through HTTP, the client and the command line."""
 
+import io
 import json
+import re
 import shutil
 import subprocess
 import sys
 
 import httpx
+import numpy as np
 import onnx
 import pytest
 
 import tuner
+from logs.store import open_log
 from tests import models
 from tests.conftest import Shell, rows
 from tests.daemons import TOKEN, Daemon
@@ -165,3 +169,75 @@ def test_schemathesis_finds_no_server_error(gfxtune, tuned):
         ]
         result = subprocess.run(command, cwd=gfxtune.folder, capture_output=True, text=True)
         assert result.returncode == 0 and " passed" in result.stdout, result.stdout + result.stderr
+
+
+def test_a_sample_binds_the_shapes_and_stays_private(user, daemon):
+    path = models.saved(models.small_network(batch="n", seed=4), user.folder)
+    image = np.random.default_rng(0).normal(size=(2, 3, 16, 16)).astype("f")
+    np.savez(user.folder / "sample.npz", image=image)
+    options = "--target", "mi50", "--trials", 5, "--inputs", "sample.npz"
+    job = user.json("submit", path, *options, "--export", "bundle")
+    assert tuner.load(user.folder / "bundle", cpu=True).manifest.buffers["image"].shape[0] == 2
+
+    same, other = (
+        daemon.client.submit(path, target="mi50", trials=5, inputs={"image": array})
+        for array in (image, image + 1)
+    )
+    assert (same.state, other.state) == ("done", "queued")
+    daemon.client.cancel(other.id)
+    for number in (job["id"], other.id):
+        assert daemon.client.wait(daemon.client.resume(number, trials=1).id).state == "done"
+
+    with open_log(daemon.shell.folder / "gfxtune.db") as log:
+        hashes = {
+            log.run(daemon.client.job(n).run).options["sample_sha256"] for n in (same.id, other.id)
+        }
+    assert len(hashes - {None}) == 2
+    shared = [*daemon.shell.folder.glob("gfxtune.db"), *(user.folder / "bundle").iterdir()]
+    assert not any(image.tobytes()[:32] in file.read_bytes() for file in shared)
+    assert str(daemon.shell.folder) not in daemon.http.get("/api/jobs").text
+
+
+def npz(**arrays):
+    np.savez(file := io.BytesIO(), **arrays)
+    return file.getvalue()
+
+
+def nested_graphs(depth):
+    def field(number, content):
+        size, length = len(content), b""
+        while size > 127:
+            length += bytes([size & 127 | 128])
+            size >>= 7
+        return bytes([number << 3 | 2]) + length + bytes([size]) + content
+
+    graph = b""
+    for _ in range(depth):
+        graph = field(1, field(5, field(6, graph)))  # a node, its attribute, and that one's graph
+    return LAYER + field(7, graph)
+
+
+DEEP = b"[" * 30_000 + b"]" * 30_000
+BAD_UPLOADS = {
+    "the sample as an .npz": {"inputs": b"my notes"},
+    "the sample holds other": {"inputs": npz(other=np.zeros(3))},
+    "the sample does not fit": {"inputs": npz(x=np.zeros(3))},
+    "allow_pickle": {"inputs": npz(x=np.array([{}]))},
+    "is not an ONNX model": {"model": nested_graphs(3000)},
+    "folders deep": {"weights": ("a/" * 1500 + "w", b"x")},
+    "schedules.json|nested too deeply": {"schedules": DEEP},
+}
+
+
+@pytest.mark.parametrize("cause", BAD_UPLOADS)
+def test_a_bad_upload_is_refused_with_its_cause(daemon, cause):
+    files = {"model": LAYER} | BAD_UPLOADS[cause]
+    response = daemon.http.post("/api/jobs", data={"target": "mi50"}, files=files)
+    assert response.status_code == 400 and re.search(cause, response.json()["detail"])
+    assert not list((daemon.shell.folder / "gfxtune.db.daemon" / "scratch").iterdir())
+
+
+def test_a_deeply_nested_body_is_refused(daemon):
+    kind = {"content-type": "application/json"}
+    response = daemon.http.post("/api/jobs/1/resume", content=DEEP, headers=kind)
+    assert response.status_code == 400 and "nested too deeply" in response.json()["detail"]

@@ -3,6 +3,7 @@
 import shutil
 import zipfile
 
+import numpy as np
 import pytest
 
 from tests import fake_hip, models
@@ -53,6 +54,11 @@ def test_from_the_token_to_the_download(page, gfxtune, tuned, rocm):
         page.wait_for_selector("#problem >> text=is not of the form")
         page.fill("[name=time]", "")
         page.fill("[name=trials]", "4")
+        np.savez(gfxtune.folder / "sample.npz", unknown=np.zeros(3))
+        page.set_input_files("[name=inputs]", gfxtune.folder / "sample.npz")
+        page.click("#submit > button")
+        page.wait_for_selector("#problem >> text=the sample holds unknown")
+        page.set_input_files("[name=inputs]", [])
         page.click("#submit > button")
         page.wait_for_selector("#jobs .done")
         page.wait_for_selector("#curve .measured")

@@ -234,6 +234,7 @@ async function submit(form) {
   const body = new FormData(), files = [...form.files.files];
   const model = files.find((file) => file.name.toLowerCase().endsWith(".onnx")) ?? files[0];
   for (const file of files) body.append(file === model ? "model" : "weights", file);
+  for (const file of form.inputs.files) body.append("inputs", file);
   body.append(...form.place.value.split("="));
   for (const name of ["dtype", "time", "trials"]) if (form[name].value) body.append(name, form[name].value);
   for (const shape of form.shapes.value.split("\n")) if (shape.trim()) body.append("shape", shape.trim());
