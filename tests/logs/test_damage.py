@@ -62,6 +62,7 @@ def test_the_error_names_the_log_and_the_column(log, tmp_path, column, damage):
         ("runs.options", lambda options: options | {"seed": "1"}, "seed: "),
         ("runs.options", lambda options: options | {"shapes": {"image": 3}}, "shapes: image"),
         ("runs.options", lambda options: options | {"colour": 1}, "colour"),
+        ("runs.options", lambda options: options | {"kept_in_fp32": {"odd": []}}, "odd"),
         ("setups.gpu", lambda gpu: gpu | {"arch": "gfx90a"}, "GPU of run 1, arch"),
         ("setups.gpu", lambda gpu: {"name": "mi210"}, "GPU of run 1"),
         ("trials.knobs", lambda knobs: {}, "knobs of trial"),

@@ -23,6 +23,7 @@ from tuner.job.report import Report
 from tuner.termination import unwinding_on_termination
 
 _PAGE = 1000
+_FORM_OPTIONS = "target", "device", "dtype", "max_threads", "strategy", "seed"
 Shape = TypeVar("Shape")
 
 
@@ -75,16 +76,17 @@ class Client:
         """With the options of `tuner.tune`. It returns once the daemon has the job on its disk."""
         options, budget = Options.of(**choices), budget_of(trials, time_s)
         files = _model_files(str(model))
-        form: dict[str, Any] = vars(options) | {"key": uuid.uuid4().hex, "trials": budget.trials}
+        form: dict[str, Any] = {name: getattr(options, name) for name in _FORM_OPTIONS}
+        form |= {"key": uuid.uuid4().hex, "trials": budget.trials}
         form["time"] = budget.seconds and f"{budget.seconds:f}s"
         form["builtin"] = None if files else str(model)
         form["shape"] = [
             f"{name}={'x'.join(map(str, shape))}"
-            for name, shapes in form.pop("shapes").items()
+            for name, shapes in options.shapes.items()
             for shape in shapes
         ]
         if options.schedules:
-            files.append(("schedules", "schedules.json", Path(form.pop("schedules"))))
+            files.append(("schedules", "schedules.json", Path(options.schedules)))
         if options.target and Path(options.target).is_file():
             files.append(("rocminfo", "rocminfo.txt", Path(form.pop("target"))))
         with ExitStack() as stack:

@@ -1,7 +1,7 @@
 """Finds a finished run that already answers a job, so that it need not wait in the queue."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from hwparams.gpu import Gpu
 from logs.database import DamagedLogError
@@ -40,7 +40,9 @@ def _answering_run(
         )
         if is_alike and _has_spent(log, run, budget) and len(log.winners(run)) == len(run.tasks):
             left = budget if budget == Budget() else Budget(trials=0)
-            return replace(run, budget=left, stopped="the log already holds its result")
+            own = asdict(replace(options, kept_in_fp32=then.kept_in_fp32))
+            stopped = "the log already holds its result"
+            return replace(run, options=own, budget=left, stopped=stopped)
     return None
 
 

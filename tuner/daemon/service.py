@@ -169,7 +169,7 @@ class Service:
             )
             wanted = inspected.model_sha256, inspected.options, request.budget
             if place and (run := answering_run(self.log, *wanted, place)):
-                run = self.log.start_run(replace(run, model=model, options=job.options))
+                run = self.log.start_run(replace(run, model=model))
                 job = replace(job, state=State.DONE, run=run.id)
             job = self._enqueue(job, files)
         self.scheduler.wake()

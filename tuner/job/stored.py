@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 from hwparams.gpu import Gpu
 from logs.records import Run
 from logs.store import Log
+from tuner.frontend.kept import Kept
 from tuner.job.options import Options
 
 _ALWAYS_STORED = {"shapes", "dtype", "max_threads", "seed", "schedules"}
@@ -36,6 +37,7 @@ def stored_options(log: Log, options: dict[str, Any], owner: str) -> Options:
         raise log.database.damaged(f"the options of {owner} lack {', '.join(sorted(missing))}")
     with _as_damage(log, f"the options of {owner}"):
         _OPTIONS.validate_json(json.dumps(options), strict=True)
+        Kept.from_json(options.get("kept_in_fp32", {}))
         return Options(**options)
 
 

@@ -198,6 +198,22 @@ def test_a_sample_binds_the_shapes_and_stays_private(user, daemon):
     assert str(daemon.shell.folder) not in daemon.http.get("/api/jobs").text
 
 
+def test_what_a_sample_kept_in_fp32_holds_for_a_job_that_reuses_it(daemon, tmp_path):
+    net = models.Builder()
+    large = net("Relu", net("MatMul", net.input("x", [4, 16]), net.weight([16, 16], 1e-4)))
+    model = net.model(y=net("MatMul", large, net.weight([16, 16], 1e6)))
+    inputs = {"x": 1000 * models.random_inputs(model)["x"]}
+    choices = {"target": "mi50", "dtype": "fp16", "trials": 2, "inputs": inputs}
+    path = models.saved(model, tmp_path)
+    first = daemon.client.wait(daemon.client.submit(path, **choices).id)
+    again = daemon.client.submit(path, **choices)
+    assert again.state == "done" and any("kept in fp32" in note for note in first.notes)
+    daemon.client.export(tmp_path / "bundle", run=again.run)
+    wanted = models.onnx_runtime(model, inputs)["y"]
+    got = tuner.load(tmp_path / "bundle", cpu=True)(**inputs)["y"]
+    np.testing.assert_allclose(got, wanted, atol=0.01 * np.abs(wanted).max())
+
+
 def npz(**arrays):
     np.savez(file := io.BytesIO(), **arrays)
     return file.getvalue()
