@@ -11,7 +11,7 @@ from strategies.tasks.dtypes import Array
 from tuner.bundle.manifest import Bundle
 from tuner.checking.comparison import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, model_mismatch
 from tuner.errors import GfxtuneError, InputError, TrialError
-from tuner.job.report import using_log
+from tuner.job.report import reading_log
 from tuner.measure.devices import Device
 from tuner.workers import Pool
 
@@ -60,7 +60,7 @@ def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     hint = "name the model that it was tuned from with --model"
     if model is None:
         try:
-            with using_log(log) as opened:
+            with reading_log(log) as opened:
                 model = opened.run().model
         except InputError as error:
             raise InputError(f"{error}; {hint}") from error
