@@ -159,10 +159,13 @@ def test_the_log_and_the_queue_work_on_sqlite_3_26(gfxtune):
         path = models.saved(models.gemm(8, 16, 8), gfxtune.folder)
         job = daemon.client.wait(daemon.client.submit(path, target="mi50", trials=3).id)
         assert (job.state, daemon.client.replay(run=job.run)[-1].trial) == ("done", 3)
+    of_this_file = "keeps_up or reading_needs_no_write and 1-beside"
     command = [
         *(sys.executable, "-m", "pytest", "-q", f"--basetemp={gfxtune.folder / 'inner'}"),
         *("tests/logs/test_store.py", "tests/logs/test_upkeep.py", __file__),
-        *("-k", "not postgres and (not test_files or reading_needs_no_write and 1-beside)"),
+        *("-k", f"not postgres and (not test_files or {of_this_file})"),
     ]
-    result = subprocess.run(command, cwd=ROOT, env=gfxtune.environment, capture_output=True)
+    # FAKE_HIP tells it that it runs within a session, whose locks it must not clear away.
+    environment = gfxtune.environment | {"FAKE_HIP": "{}"}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

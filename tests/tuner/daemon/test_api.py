@@ -159,7 +159,17 @@ def test_the_clients_errors(user, daemon):
     assert "cannot listen" in user.error("serve", "--port", daemon.port)
 
 
+# Schemathesis trips over its own files when it draws a wrong form at random. Its coverage phase
+# still sends wrong ones.
+ONLY_VALID_FORMS = """
+[[operations]]
+include-name = "POST /api/jobs"
+phases.fuzzing.generation.mode = "positive"
+"""
+
+
 def test_schemathesis_finds_no_server_error(gfxtune, tuned):
+    (gfxtune.folder / "schemathesis.toml").write_text(ONLY_VALID_FORMS)
     shutil.copy(tuned.folder / "gfxtune.db", gfxtune.folder)
     with Daemon(gfxtune) as own:
         command = [
