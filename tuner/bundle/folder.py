@@ -18,7 +18,7 @@ from pathlib import Path
 from safetensors import SafetensorError
 
 from tuner.bundle.manifest import MANIFEST
-from tuner.bundle.ownership import JOURNAL, files_in, has_content, journal_of, listing_of
+from tuner.bundle.ownership import JOURNAL, files_in, journal_of, listing_of
 from tuner.errors import InputError, StorageError, writing
 from tuner.locking import locked
 
@@ -45,10 +45,7 @@ def _clear_the_way(folder: Path, new: set[Path]) -> set[Path]:
     """Returns the old bundle's files. One that has changed since may be damaged, or the user's
     work, so it is kept: under another name, if its own is needed."""
     listing = listing_of(folder)
-    intact = {
-        name for name, sha256 in listing.sha256s.items() if has_content(folder / name, sha256)
-    }
-    old = listing.unhashed | intact
+    old = listing.unchanged_in(folder)
     taken = {name for name in new - old if os.path.lexists(folder / name)}
     in_the_way = taken - listing.paths
     for inner in {name.parent for name in new}:

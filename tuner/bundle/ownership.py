@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.bundle.manifest import FORMAT, MANIFEST
+from tuner.bundle.weights import checksums_of
 
 JOURNAL = ".gfxtune-files"
 """While an export moves files, it stands in for the manifest: it lists the old and the new."""
@@ -26,12 +27,19 @@ class Listing:
 
     sha256s: dict[Path, str] = field(default_factory=dict)
     """Ours only while they have this content."""
+    weights_crc32s: dict[Path, list[int]] = field(default_factory=dict)
+    """Likewise."""
     unhashed: set[Path] = field(default_factory=set)
-    """Manifests and weights, and what an export that was killed left."""
+    """Manifests, weights of format 1, and what an export that was killed left."""
 
     @property
     def paths(self) -> set[Path]:
-        return self.unhashed.union(self.sha256s)
+        return self.unhashed.union(self.sha256s, self.weights_crc32s)
+
+    def unchanged_in(self, folder: Path) -> set[Path]:
+        hashed = (n for n, sha256 in self.sha256s.items() if _has_content(folder / n, sha256))
+        weights = (n for n, crcs in self.weights_crc32s.items() if checksums_of(folder / n) == crcs)
+        return self.unhashed.union(hashed, weights)
 
 
 def files_in(folder: Path) -> Iterator[Path]:
@@ -45,7 +53,7 @@ def _is_plain_file(path: Path) -> bool:
     return path.is_file() and not path.is_symlink()
 
 
-def has_content(path: Path, sha256: str) -> bool:
+def _has_content(path: Path, sha256: str) -> bool:
     if not _is_plain_file(path):
         return False
     with path.open("rb") as file:
@@ -75,7 +83,7 @@ def _hashes_of_variant(folder: Path) -> dict[str, str]:
         if "/" not in name and (name in _FIXED_NAMES or name.endswith(_KERNEL_SUFFIXES))
     }
     sha256s.pop(_WEIGHTS, None)
-    is_borne_out = any(has_content(folder / name, sha256) for name, sha256 in sha256s.items())
+    is_borne_out = any(_has_content(folder / name, sha256) for name, sha256 in sha256s.items())
     if not is_borne_out or not manifest.keys() >= _MANIFEST_KEYS:
         raise ValueError("not a bundle")
     return sha256s
@@ -117,7 +125,10 @@ def listing_of(folder: Path) -> Listing:
             listing.sha256s.update({variant / name: sha256 for name, sha256 in sha256s.items()})
             listing.unhashed.update({Path(MANIFEST), variant / MANIFEST})
             if _is_plain_file(folder / variant / _WEIGHTS):
-                listing.unhashed.add(variant / _WEIGHTS)
+                if crcs := _manifest(folder / variant).get("weights_crc32"):
+                    listing.weights_crc32s[variant / _WEIGHTS] = crcs
+                else:
+                    listing.unhashed.add(variant / _WEIGHTS)
             # Above several variants lies a copy of the schedules, which they all share.
             listing.sha256s[Path(_SCHEDULES)] = sha256s[_SCHEDULES]
     return listing

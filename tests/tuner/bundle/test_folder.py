@@ -107,11 +107,12 @@ def test_a_real_manifest_cannot_claim_the_users_files(bundles, tmp_path):
     assert (tmp_path / "outside.ll").exists()
 
 
-def test_a_file_that_has_changed_is_kept_under_another_name(bundles, tmp_path):
+@pytest.mark.parametrize("name", ["schedules.json", "weights.safetensors"])
+def test_a_file_that_has_changed_is_kept_under_another_name(bundles, tmp_path, name):
     folder = shutil.copytree(bundles["today"], tmp_path / "bundle")
-    (folder / "schedules.json").write_text("edited")
+    (folder / name).write_text("edited")
     put(bundles["today"], folder)
-    assert contents(folder) == contents(bundles["today"]) | {"schedules.json.changed-1": b"edited"}
+    assert contents(folder) == contents(bundles["today"]) | {f"{name}.changed-1": b"edited"}
 
 
 @pytest.mark.parametrize("name", ["2x24", "2x24/weights.safetensors"])
