@@ -42,8 +42,6 @@ class Architecture:
     fast_fma: bool = True
     """Without it, only the multiply-add that flushes subnormals runs at full rate."""
     has_dot2: bool = False
-    matrix_flushes_subnormals: bool = False
-    """In 16-bit operands."""
     cus_per_chiplet: int = 0
     """Where each chiplet has its own L2."""
     max_prefetch: int = 1
@@ -55,6 +53,11 @@ class Architecture:
     launch_us: float = 2.5
     """From the end of one kernel in a graph to the start of the next."""
     vendor: str = "amd"
+
+    @property
+    def matrix_flushes_subnormals(self) -> bool:
+        """In 16-bit operands."""
+        return self.name == "gfx90a"
 
     def runs(self, target: str) -> bool:
         """Whether it loads code built for `target`, which may be one of LLVM's generic ones."""
@@ -83,7 +86,7 @@ ARCHITECTURES = {
         _GCN,
         replace(_GCN, name="gfx90c"),
         *(replace(_GCN, name=name, has_dot2=True) for name in ("gfx906", "gfx908")),
-        replace(_CDNA2, matrix_flushes_subnormals=True),
+        _CDNA2,
         replace(_CDNA2, name="gfx942", cus_per_chiplet=38),
         replace(
             _CDNA2, name="gfx950", lds_bytes=160 * KIB, lds_bytes_per_clock=256, cus_per_chiplet=32

@@ -1,11 +1,8 @@
 """Checks that what a log holds of a run or a job is enough to go on with it."""
 
-import json
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
-from pydantic import TypeAdapter, ValidationError
+from dataclasses import MISSING, fields, is_dataclass
+from types import UnionType
+from typing import Any, get_args, get_origin
 
 from hwparams.gpu import Gpu
 from logs.records import Run
@@ -15,36 +12,53 @@ from tuner.job.options import Options
 
 _ALWAYS_STORED = {"shapes", "dtype", "max_threads", "seed", "schedules"}
 """The options that every release has written, and that are read by name."""
-_OPTIONS = TypeAdapter(Options)
-_GPU = TypeAdapter(Gpu)
 
 
-@contextmanager
-def _as_damage(log: Log, what: str) -> Iterator[None]:
-    try:
-        yield
-    except ValidationError as error:
-        fault = error.errors()[0]
-        where = "".join(f"{part}: " for part in fault["loc"])
-        raise log.database.damaged(f"in {what}, {where}{fault['msg']}") from error
-    except TypeError as error:
-        raise log.database.damaged(f"in {what}, {error}") from error
+def _has_type(value: Any, wanted: Any) -> bool:
+    """For plain JSON. Tuning must work without pydantic, which only the daemon needs."""
+    kind, parameters = get_origin(wanted) or wanted, get_args(wanted)
+    if kind is UnionType:
+        return any(_has_type(value, option) for option in parameters)
+    if kind in (list, dict) and type(value) is kind:
+        items = value.values() if kind is dict else value
+        return all(_has_type(item, parameters[-1]) for item in items)
+    return type(value) is kind or (kind, type(value)) == (float, int)
+
+
+def _fault(data: Any, record: Any) -> str | None:
+    """Why `data` does not hold the fields of that dataclass, if it does not."""
+    if not isinstance(data, dict):
+        return "it is not an object"
+    declared = {field.name: field for field in fields(record)}
+    for name, field in declared.items():
+        if name not in data and field.default is field.default_factory is MISSING:
+            return f"{name} is missing"
+    for name, value in data.items():
+        if name not in declared:
+            return f"{name} is unknown"
+        if not is_dataclass(wanted := declared[name].type):
+            if not _has_type(value, wanted):
+                return f"{name} has the wrong type"
+        elif fault := _fault(value, wanted):
+            return f"{name}: {fault}"
+    return None
 
 
 def stored_options(log: Log, options: dict[str, Any], owner: str) -> Options:
     """`owner` names the run or the job that they belong to."""
     if missing := _ALWAYS_STORED - options.keys():
         raise log.database.damaged(f"the options of {owner} lack {', '.join(sorted(missing))}")
-    with _as_damage(log, f"the options of {owner}"):
-        _OPTIONS.validate_json(json.dumps(options), strict=True)
-        Kept.from_json(options.get("kept_in_fp32", {}))
-        return Options(**options)
+    if fault := _fault(options, Options):
+        raise log.database.damaged(f"in the options of {owner}, {fault}")
+    if fault := _fault(dict.fromkeys(options.get("kept_in_fp32", {}), frozenset()), Kept):
+        raise log.database.damaged(f"in the options of {owner}, kept_in_fp32: {fault}")
+    return Options(**options)
 
 
 def stored_gpu(log: Log, run: Run) -> Gpu:
-    with _as_damage(log, f"the GPU of run {run.id}"):
-        _GPU.validate_json(json.dumps(run.setup.gpu), strict=True)
-        return Gpu.from_json(run.setup.gpu)
+    if fault := _fault(run.setup.gpu, Gpu):
+        raise log.database.damaged(f"in the GPU of run {run.id}, {fault}")
+    return Gpu.from_json(run.setup.gpu)
 
 
 def intact_run(log: Log, number: int | None) -> Run:
