@@ -242,6 +242,15 @@ print([name for name in ("tvm", "xgboost") if name in sys.modules])"""
     assert (on_gpu, imported) == (on_cpu, "[]")
 
 
+def test_tuning_imports_nothing_that_only_the_daemon_needs(gfxtune):
+    models.saved(models.gemm(4, 8, 8), gfxtune.folder)
+    script = """
+import sys, tuner
+tuner.tune("model.onnx", target="mi210", trials=1), tuner.resume(), tuner.export("bundle")
+print([name for name in ("fastapi", "httpx", "pydantic", "uvicorn") if name in sys.modules])"""
+    assert gfxtune("-c", script, python=True).stdout == "[]\n"
+
+
 def test_the_self_test_for_real_cards_passes_on_the_double(gfxtune, rocm):
     environment = gfxtune.with_gpu(rocm[6], bundle=str(gfxtune.folder / "self-test")).environment
     command = [
