@@ -134,7 +134,7 @@ def main() -> None:
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
         "## Supported, with the number of cases passed\n\n"
         + ", ".join(f"{name} {passed[name]}" for name in sorted(SUPPORTED_OPERATORS))
-        + f"\n\nOnly on small constants and shapes: {', '.join(sorted(ONLY_ON_CONSTANTS))}.\n\n"
+        + f"\n\nOnly on constants and shapes: {', '.join(sorted(ONLY_ON_CONSTANTS))}.\n\n"
         "## Refused cases\n\n| message | cases |\n|---|---|"
     )
     by_reason = defaultdict(list)

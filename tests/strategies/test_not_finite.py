@@ -73,7 +73,7 @@ def test_a_sum_that_is_padded_to_whole_tiles(strategy):
 
 def test_matvec():
     net = models.Builder()
-    model = net.model(y=net("MatMul", net.input("x", [4, 37]), net.weight([37, 10])))
+    model = net.model(y=net("MatMul", net.input("x", [2, 3, 37]), net.weight([2, 37, 10])))
     assert_contained(model, "gfx90a", strategy="matvec")
 
 
