@@ -27,6 +27,14 @@ def number(value: float) -> Value:
     return tirx.FloatImm("float32", value)
 
 
+def constant(value: float, dtype: str) -> Value:
+    """TVM's simplifier overflows on a large integer, so that is hidden from it, not from LLVM."""
+    literal = tirx.const(value, dtype)
+    if dtype == "int64" and abs(value) >= 2**31:
+        return T.Bind(tirx.call_llvm_pure_intrin(dtype, "llvm.smax", literal, literal))
+    return literal
+
+
 def _is_float(value: Value) -> bool:
     return "float" in str(value.ty.dtype)
 

@@ -7,7 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
-from strategies.kernels.functions import FUNCTIONS, to_integer
+from strategies.kernels.functions import FUNCTIONS, constant, to_integer
 from strategies.tasks.dtypes import itemsize, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
@@ -83,7 +83,7 @@ class Vectors:
 
     def _emit(self, node: Node) -> list[Value]:
         if isinstance(node, Const):
-            return [tirx.const(node.value, node.dtype)]
+            return [constant(node.value, node.dtype)]
         if isinstance(node, Op):
             args = [self._values(arg) for arg in node.args]
             width = max(len(arg) for arg in args)
