@@ -7,7 +7,7 @@ from functools import partial
 from tvm import tirx
 
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
-from strategies.kernels.functions import FUNCTIONS, to_integer
+from strategies.kernels.functions import FUNCTIONS, constant, to_integer
 from strategies.tasks.dtypes import itemsize, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
@@ -83,7 +83,7 @@ class Vectors:
 
     def _emit(self, node: Node) -> list[Value]:
         if isinstance(node, Const):
-            return [tirx.const(node.value, node.dtype)]
+            return [constant(node.value, node.dtype)]
         if isinstance(node, Op):
             args = [self._values(arg) for arg in node.args]
             width = max(len(arg) for arg in args)
@@ -119,7 +119,10 @@ class Vectors:
     def _look_up(self, lookup: Lookup) -> Value:
         low, high = (tirx.const(end, "int64") for end in (0, lookup.extent - 1))
         position = tirx.Min(tirx.Max(self._values(lookup.value)[0], low), high)
-        return self.kernel.bind(tirx.Cast("int32", position))
+        # TVM's simplifier stops at a register. Otherwise it takes seconds over nested lookups.
+        held = self.kernel.registers("position", 1, "int32")
+        held[0] = tirx.Cast("int32", position)
+        return self.kernel.bind(held[0])
 
     def address(self, index: Index) -> Value:
         """An index that all lanes share, which may depend on loaded values."""
