@@ -129,7 +129,7 @@ def main() -> None:
     print(
         "# Operators\n\n"
         f"Written by `python -m benchmarks.onnx_cases`, from the operator cases of ONNX"
-        f" {onnx.__version__}\nthat use only [supported types](models.md#precision). Each was tuned"
+        f" {onnx.__version__}\nthat use only [supported types](precision.md). Each was tuned"
         f" for `{target}`, exported and run with\n`run --cpu`: {passed.total()} pass,"
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
         "## Supported, with the number of cases passed\n\n"
