@@ -23,9 +23,9 @@ from tvm.s_tir import meta_schedule
 
 import tuner
 from benchmarks.layers import Layer, layer_model
-from tuner.bundle.manifest import Bundle
-from tuner.bundle.runtime import GpuModel
-from tuner.measure.stream import Stream, Work
+from gfxtune_runtime.gpu_model import GpuModel
+from gfxtune_runtime.manifest import Bundle
+from gfxtune_runtime.stream import Stream, Work
 
 LAYERS: dict[str, Layer] = {
     "3x3, 14x14, 256 to 256": (1, 14, 256, 256, 3, 1, 1),
@@ -119,7 +119,7 @@ def main() -> None:
     theirs = [their_winner_us(database, layer, model.stream) for layer in LAYERS.values()]
     for name, their_us, our_us in zip(LAYERS, theirs, ours, strict=True):
         print(f"{name:24} MetaSchedule {their_us:6.1f} us, gfxtune {our_us:6.1f} us")
-    print(f"{geometric_mean(np.divide(theirs, ours)):.2f}x faster on {model.device.gpu.name}")
+    print(f"{geometric_mean(np.divide(theirs, ours)):.2f}x faster on {model.device.name}")
 
 
 if __name__ == "__main__":

@@ -23,8 +23,8 @@ import numpy as np
 from hwparams.report import architecture_named
 from tuner.compiler.binary import Binary
 from tuner.compiler.code_object import read_metadata
+from tuner.emulator.machine import Argument, CpuKernel
 from tuner.errors import InputError, TrialError
-from tuner.measure.emulator.machine import Argument, CpuKernel
 
 # The parameters, from hip_runtime_api.h: p(ointer), z (size_t), u(nsigned), i(nt), b(yte).
 PROTOTYPES = {

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from tuner.measure.devices import driver_of
+from gfxtune_runtime.devices import driver_of
 
 float32, int64 = "torch.float32", "torch.int64"
 contiguous_format, waits = None, []

@@ -8,8 +8,8 @@ from strategies.tasks.dtypes import DTYPES
 from tests.models import graph_of
 from tuner.checking.problems import pack_weight
 from tuner.compiler.pipeline import compile_candidate
+from tuner.emulator.machine import Argument, CpuKernel
 from tuner.errors import TrialError
-from tuner.measure.emulator.machine import Argument, CpuKernel
 from tuner.search.candidates import Candidates
 
 FAMILIES = (

@@ -7,8 +7,8 @@ import pytest
 import tuner
 from strategies.kernels.matrix_engine import instruction_numbers
 from tests import models
+from tuner.doctor import examine
 from tuner.measure.devices import find_devices
-from tuner.measure.doctor import examine
 
 pytestmark = pytest.mark.amdgpu
 

@@ -10,11 +10,11 @@ import onnx
 import pytest
 
 import tuner
+from gfxtune_runtime.manifest import FORMAT
 from logs import migrations
 from logs.store import open_log
 from tests import models
 from tests.conftest import ROOT
-from tuner.bundle.manifest import FORMAT
 
 SAMPLES = sorted((ROOT / "tests" / "data" / "released").glob("*.tar.xz"))
 

@@ -10,18 +10,19 @@ from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import gfxtune_runtime
 from tuner.errors import GfxtuneError, InputError, writing
 from tuner.job.listener import Listener
 
 if TYPE_CHECKING:
+    from gfxtune_runtime.gpu_model import GpuModel
+    from gfxtune_runtime.variants import Variants
     from logs.merging import Merged
     from logs.pruning import Pruned
     from logs.records import CurvePoint
-    from tuner.bundle.bench import Benchmark
-    from tuner.bundle.cpu_runtime import CpuModel
-    from tuner.bundle.runtime import GpuModel
-    from tuner.bundle.variants import Variants
+    from tuner.benching.latency import Benchmark
     from tuner.daemon.client import Client
+    from tuner.emulator.cpu_model import CpuModel
     from tuner.job.report import Report
 
 __all__ = [
@@ -176,22 +177,13 @@ def load(
     folder: StrPath, *, device: str | int | None = None, cpu: bool = False
 ) -> GpuModel | CpuModel | Variants:
     """A bundle as a function from named arrays to named arrays."""
-    from tuner.bundle.manifest import variants_of
-    from tuner.bundle.variants import Variants
-
-    if cpu and device is not None:
+    if not cpu:
+        return gfxtune_runtime.load(folder, device=device)
+    if device is not None:
         raise InputError("give a device, or ask for the CPU, but not both")
-    models: Sequence[GpuModel | CpuModel]
-    if cpu:
-        from tuner.bundle.cpu_runtime import CpuModel
+    from tuner.emulator.cpu_model import load_on_cpu
 
-        models = [CpuModel(bundle) for bundle in variants_of(Path(folder))]
-    else:
-        from tuner.bundle.runtime import GpuModel
-
-        spec = None if device is None else str(device)
-        models = [GpuModel(bundle, spec) for bundle in variants_of(Path(folder))]
-    return models[0] if len(models) == 1 else Variants(models)
+    return load_on_cpu(Path(folder))
 
 
 def bench(
@@ -205,10 +197,10 @@ def bench(
 ) -> Benchmark:
     """A bundle's latency on a GPU. `trace` names a file for each kernel's share, for Perfetto.
     `against` names a library to time on `model`, which is by default that of the latest run."""
-    from tuner.bundle.bench import bench
-    from tuner.bundle.manifest import Bundle
-    from tuner.bundle.runtime import GpuModel
-    from tuner.bundle.trace import write_trace
+    from gfxtune_runtime.gpu_model import GpuModel
+    from gfxtune_runtime.manifest import Bundle
+    from tuner.benching.latency import bench
+    from tuner.benching.trace import write_trace
     from tuner.measure.exclusion import sole_use
 
     bundle = Bundle(Path(folder))

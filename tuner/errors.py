@@ -1,19 +1,11 @@
-"""The errors that a user is shown in place of a traceback."""
+"""The errors that a user is shown in place of a traceback: the runtime's, and the tuner's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from gfxtune_runtime.errors import GfxtuneError, InputError
 
-class GfxtuneError(Exception):
-    """The work failed."""
-
-    exit_code = 1
-
-
-class InputError(GfxtuneError, ValueError):
-    """What was asked for is wrong."""
-
-    exit_code = 2
+__all__ = ["GfxtuneError", "InputError", "StorageError", "TrialError", "writing"]
 
 
 class StorageError(GfxtuneError, OSError):

@@ -6,15 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gfxtune_runtime.comparison import MASKED_BELOW, Expected
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import DTYPES, Array, stored_as
 from strategies.tasks.expression import Accumulator, Load, Op
 from strategies.tasks.node import Node
 from strategies.tasks.reference import Evaluation, evaluate
 from strategies.tasks.task import Attention, Task
-from tuner.checking.comparison import MASKED_BELOW, TASK_TOLERANCES, Expected
 from tuner.checking.draws import draw
 from tuner.checking.tipping import Intervals, can_tip
+from tuner.checking.tolerances import TASK_TOLERANCES
 from tuner.checking.uses import Uses, number_in
 from tuner.errors import TrialError
 

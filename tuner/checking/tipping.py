@@ -12,11 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from gfxtune_runtime.comparison import scale_of
 from strategies.tasks.dtypes import Array
 from strategies.tasks.expression import Accumulator, Op, Reduce
 from strategies.tasks.node import Node
 from strategies.tasks.reference import Grid
-from tuner.checking.comparison import scale_of
 from tuner.checking.uses import COMPARISONS, DIVISIONS_WITH_STEPS, ROUNDINGS
 
 _STEPS = {*ROUNDINGS, *COMPARISONS, *DIVISIONS_WITH_STEPS, "cast"}

@@ -11,11 +11,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from gfxtune_runtime.comparison import MASKED_BELOW
 from strategies.tasks.expression import Accumulator, Const, Load, Lookup, Op, Reduce
 from strategies.tasks.index import Index, volume
 from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Body, Contraction, LoopNest
-from tuner.checking.comparison import MASKED_BELOW
 
 MAX_OUTER_DEPTH = 4
 """So short a product is as good as element-wise: positions times their rates, for instance."""

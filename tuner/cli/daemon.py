@@ -69,7 +69,7 @@ def submit(
     from tuner.cli.views import watching
 
     if export:
-        from tuner.bundle.folder import refuse_foreign_folder
+        from tuner.exporting.folder import refuse_foreign_folder
 
         refuse_foreign_folder(export)
     client = tuner.connect(server)

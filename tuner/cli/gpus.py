@@ -44,7 +44,8 @@ def _numbered(gpus: list[Gpu]) -> dict[str, Gpu]:
 
 def _local_gpus() -> dict[str, Gpu]:
     """By their --device: through HIP if it works, else from the kernel driver; then NVIDIA's."""
-    from tuner.measure.devices import NoDeviceError, devices_of
+    from gfxtune_runtime.devices import NoDeviceError
+    from tuner.measure.devices import devices_of
 
     gpus: dict[str, Gpu] = {}
     for backend in ("hip", "cuda"):
@@ -112,7 +113,7 @@ def verify(
 
 def doctor(json: opt.Json = False) -> None:
     """What is wrong with this machine's set-up, and how to fix it. Changes nothing."""
-    from tuner.measure.doctor import examine
+    from tuner.doctor import examine
 
     findings = examine()
     if json:

@@ -38,7 +38,7 @@ def tune(
     from tuner.cli.views import watching
 
     if export:
-        from tuner.bundle.folder import refuse_foreign_folder
+        from tuner.exporting.folder import refuse_foreign_folder
 
         refuse_foreign_folder(export)
     with watching() as listener:

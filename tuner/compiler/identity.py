@@ -8,12 +8,21 @@ from pathlib import Path
 _ROOT = Path(__file__).parents[2]
 # All our code that shapes a candidate's kernels, their check or their latency.
 _SOURCES = (
+    "gfxtune_runtime/comparison.py",
+    "gfxtune_runtime/cuda.py",
+    "gfxtune_runtime/devices.py",
+    "gfxtune_runtime/driver.py",
+    "gfxtune_runtime/dtypes.py",
+    "gfxtune_runtime/hip.py",
+    "gfxtune_runtime/stream.py",
     "hwparams/**/*.py",
     "strategies/**/*.py",
     "tuner/checking/**/*.py",
     "tuner/compiler/**/*.py",
+    "tuner/emulator/machine.py",
+    "tuner/emulator/runtime.*",
+    "tuner/emulator/translation.py",
     "tuner/measure/**/*.py",
-    "tuner/measure/**/*.ll",
     "tuner/search/candidates.py",
     "tuner/search/estimate.py",
     "tuner/job/judges.py",

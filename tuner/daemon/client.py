@@ -148,8 +148,8 @@ class Client:
         return self._ask(dict[str, Any], path)
 
     def export(self, folder: StrPath, *, run: int | None = None) -> Report:
-        from tuner.bundle.folder import refuse_foreign_folder, replacing
-        from tuner.bundle.manifest import variants_of
+        from gfxtune_runtime.manifest import variants_of
+        from tuner.exporting.folder import refuse_foreign_folder, replacing
 
         refuse_foreign_folder(Path(folder))
         run = self.show(run=run).run

@@ -4,13 +4,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from gfxtune_runtime.devices import NoDeviceError
 from hwparams.gpu import Gpu
 from tuner.compiler.binary import Compiled
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import bind_variants, fingerprint, open_model
 from tuner.job.options import Options
 from tuner.job.sample import Sample
-from tuner.measure.devices import Device, NoDeviceError, devices_of
+from tuner.measure.devices import Device, devices_of
 
 
 @dataclass(frozen=True)

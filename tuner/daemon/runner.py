@@ -18,7 +18,7 @@ from tuner.job.report import using_log
 from tuner.job.sample import Sample
 from tuner.job.stored import stored_options
 
-PRELOAD = ["tuner.daemon.runner", "tuner.job.job", "tuner.bundle.export"]
+PRELOAD = ["tuner.daemon.runner", "tuner.job.job", "tuner.exporting.writer"]
 NICENESS = 5
 """A job takes every core, and the daemon must still answer."""
 

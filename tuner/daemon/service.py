@@ -8,23 +8,24 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import IO
 
+from gfxtune_runtime.devices import NoDeviceError, parse_device
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError, find_product
 from logs.database import Access, DamagedLogError, LogDiskError, is_read_only
 from logs.jobs import FINISHED, UNFINISHED, Queue, QueuedJob, QueueFullError, State
 from logs.records import Budget
 from logs.store import Log
-from tuner.bundle.schedules import read_schedules
 from tuner.daemon import inspection, runner
 from tuner.daemon.home import MODEL, ROCMINFO, SAMPLE, SCHEDULES, Home, store
 from tuner.daemon.reuse import answering_run
 from tuner.daemon.scheduler import Scheduler
 from tuner.errors import GfxtuneError, InputError, TrialError, writing
+from tuner.exporting.schedules import read_schedules
 from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import using_log
 from tuner.job.stored import stored_options
-from tuner.measure.devices import Device, NoDeviceError, choose_devices, parse_device
+from tuner.measure.devices import Device, choose_devices
 from tuner.workers import Pool
 
 INSPECTION_DEADLINE_S, EXPORT_DEADLINE_S = 300, 3600

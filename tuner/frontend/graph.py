@@ -9,11 +9,11 @@ from itertools import chain, count
 import ml_dtypes
 import numpy as np
 
+from gfxtune_runtime.comparison import TIPPED_SHARE
 from strategies.tasks.dtypes import DTYPES, Array, stored_as
 from strategies.tasks.expression import Load, Op
 from strategies.tasks.reference import Arithmetic, evaluate
 from strategies.tasks.task import OUTPUT, Task
-from tuner.checking.comparison import TIPPED_SHARE
 from tuner.checking.tipping import has_steps
 from tuner.checking.uses import VALUE, Use, Uses
 

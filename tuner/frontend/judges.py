@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from gfxtune_runtime.comparison import model_mismatch, scale_of
 from strategies.tasks.dtypes import Array
-from tuner.checking.comparison import model_mismatch, scale_of
 from tuner.errors import InputError
 from tuner.frontend.source import Source, retype_node, retyped_tensor
 

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from strategies.tasks.dtypes import Array
-from tuner.checking.comparison import MODEL_TOLERANCES, coarsest
+from tuner.checking.tolerances import MODEL_TOLERANCES, coarsest
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
 from tuner.frontend.example import example_inputs

@@ -12,11 +12,12 @@ from functools import cache
 from typing import Any, cast
 from urllib.parse import urlsplit
 
+from gfxtune_runtime.devices import NoDeviceError, parse_device
 from strategies.tasks.task import Task
 from tuner.compiler.identity import compiler_identity
 from tuner.errors import GfxtuneError, InputError
 from tuner.job.crew import Crew
-from tuner.measure.devices import Device, NoDeviceError, choose_devices, parse_device
+from tuner.measure.devices import Device, choose_devices
 from tuner.measure.station import LocalStation, LostGpuError, Posting
 from tuner.measure.timing import Eviction
 from tuner.workers import ClosedError, Outcome, Result, Worker, outcome_of

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gfxtune_runtime.devices import NoDeviceError, parse_device
 from hwparams.gpu import Gpu
 from logs.database import Access
 from logs.records import Budget, Run
 from logs.store import Location, Log
-from tuner.bundle.folder import refuse_foreign_folder
-from tuner.bundle.schedules import Schedules, read_schedules
 from tuner.compiler.identity import compiler_identity
 from tuner.errors import InputError
+from tuner.exporting.folder import refuse_foreign_folder
+from tuner.exporting.schedules import Schedules, read_schedules
 from tuner.job.crew import EXPORT_COMPILERS, Crew, start_crew
 from tuner.job.listener import Listener
 from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import Report, report_of, using_log
 from tuner.job.stored import intact_run
-from tuner.measure.devices import NoDeviceError, parse_device
 from tuner.measure.station import Posting
 
 if TYPE_CHECKING:
@@ -197,7 +197,7 @@ def export(folder: Path, number: int | None, context: Context) -> Report:
             start_crew(False, EXPORT_COMPILERS) if is_ready else context.crew(run.setup.measured)
         )
         with workers as crew:
-            from tuner.bundle.export import write_bundle
+            from tuner.exporting.writer import write_bundle
             from tuner.job.model import reread_model
 
             model = reread_model(run, context.listener.note)

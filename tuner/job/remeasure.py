@@ -7,12 +7,13 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from gfxtune_runtime.devices import device_for
+from gfxtune_runtime.gpu_model import GpuModel
+from gfxtune_runtime.manifest import Bundle, variants_of
 from logs.curve import points_by_row
 from logs.records import CurvePoint, Run
 from logs.store import Log
-from tuner.bundle.bench import bench
-from tuner.bundle.manifest import Bundle, variants_of
-from tuner.bundle.runtime import GpuModel, device_for
+from tuner.benching.latency import bench
 from tuner.errors import InputError
 from tuner.job.crew import EXPORT_COMPILERS, start_crew
 from tuner.measure.exclusion import sole_use
@@ -32,7 +33,7 @@ def measured_curve(log: Log, run: Run, device: str | None) -> list[MeasuredPoint
         start_crew(measuring=False, max_compilers=EXPORT_COMPILERS) as crew,
         TemporaryDirectory() as scratch,
     ):
-        from tuner.bundle.export import write_bundle
+        from tuner.exporting.writer import write_bundle
         from tuner.job.model import reread_model
 
         model = reread_model(run, note=lambda _: None)

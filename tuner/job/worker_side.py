@@ -6,11 +6,11 @@ from dataclasses import asdict
 from hwparams.gpu import Gpu
 from strategies.registry import STRATEGIES
 from strategies.tasks.task import Task
+from tuner.checking.cpu_check import check_on_cpu
 from tuner.compiler.binary import Compiled
 from tuner.compiler.cache import cached
 from tuner.compiler.identity import compiler_identity
 from tuner.compiler.pipeline import compile_candidate
-from tuner.measure.cpu_check import check_on_cpu
 from tuner.search.candidates import Candidate
 from tuner.search.estimate import estimate_compiled_us
 

@@ -1,1 +1,1 @@
-"""Running kernels: on a GPU through its driver, or on the CPU."""
+"""Times candidates on real GPUs: which ones, in what process, and one at a time."""

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from gfxtune_runtime.devices import AttachedGpu
 from tuner.locking import locked
-from tuner.measure.devices import Device
 
 # Unlike /tmp, it is the same for a service with PrivateTmp; unlike /run/lock, anyone may write it.
 _FOLDER = Path("/dev/shm")
 
 
-def _lock_file(device: Device, role: str) -> Path:
+def _lock_file(device: AttachedGpu, role: str) -> Path:
     path = _FOLDER / f"gfxtune-{device.bus}.{role}"
     with suppress(FileExistsError):
         created = os.open(path, os.O_CREAT | os.O_EXCL)
@@ -22,7 +22,7 @@ def _lock_file(device: Device, role: str) -> Path:
 
 
 @contextmanager
-def sole_use(device: Device) -> Iterator[None]:
+def sole_use(device: AttachedGpu) -> Iterator[None]:
     with ExitStack() as held:
         # Whoever waits holds the first lock, so that a busy tuner cannot starve another.
         with locked(_lock_file(device, "next")):

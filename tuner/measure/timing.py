@@ -7,6 +7,8 @@ from statistics import median
 
 import numpy as np
 
+from gfxtune_runtime.driver import DriverError
+from gfxtune_runtime.stream import ALIGNMENT, Stream, Work, in_order
 from hwparams.occupancy import round_up
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import DTYPES, Array
@@ -15,8 +17,6 @@ from tuner.checking.problems import Problems, pack_weight
 from tuner.compiler.binary import Compiled
 from tuner.errors import TrialError
 from tuner.measure.devices import Device
-from tuner.measure.driver import DriverError
-from tuner.measure.stream import ALIGNMENT, Stream, Work, in_order
 
 REPEATS = 8
 """Launches a sample. Each has its own copy of the weights, as in a model."""

@@ -6,13 +6,15 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+from gfxtune_runtime.comparison import model_mismatch
+from gfxtune_runtime.devices import AttachedGpu
+from gfxtune_runtime.manifest import Bundle
 from logs.store import Location
 from strategies.tasks.dtypes import Array
-from tuner.bundle.manifest import Bundle
-from tuner.checking.comparison import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, model_mismatch
+from tuner.benching.latency import PeerTime
+from tuner.checking.tolerances import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE
 from tuner.errors import GfxtuneError, InputError, TrialError
 from tuner.job.report import reading_log
-from tuner.measure.devices import Device
 from tuner.workers import Pool
 
 PEERS = ("torch", "migraphx")
@@ -42,13 +44,6 @@ class Job:
                 raise GfxtuneError(f"{peer} computes {name!r} differently: {mismatch}")
 
 
-@dataclass(frozen=True)
-class PeerTime:
-    name: str
-    version: str
-    latency_us: float
-
-
 def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     from tuner.frontend.onnx_model import fingerprint, open_model
 
@@ -70,12 +65,12 @@ def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
     return Job(model, manifest.precision, *bundle.self_check(), manifest.tolerance)
 
 
-def _in_worker(peer: str, job: Job, device: Device) -> PeerTime:
+def _in_worker(peer: str, job: Job, device: AttachedGpu) -> PeerTime:
     module = importlib.import_module(f"tuner.peers.with_{peer}")
     return PeerTime(peer, importlib.import_module(peer).__version__, module.latency_us(job, device))
 
 
-def time_peer(peer: str, job: Job, device: Device) -> PeerTime:
+def time_peer(peer: str, job: Job, device: AttachedGpu) -> PeerTime:
     """Not here, since a peer may bring another build of the GPU's runtime."""
     with closing(Pool(1, [], single_threaded=False)) as worker:
         try:

@@ -7,9 +7,9 @@ from tempfile import TemporaryDirectory
 import migraphx
 import onnx
 
+from gfxtune_runtime.devices import AttachedGpu
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import open_model
-from tuner.measure.devices import Device
 from tuner.peers.comparison import Job
 
 BUDGET_S = 2
@@ -17,9 +17,9 @@ BUDGET_S = 2
 _LOWERINGS = {"float16": "quantize_fp16", "bfloat16": "quantize_bf16"}
 
 
-def latency_us(job: Job, device: Device) -> float:
+def latency_us(job: Job, device: AttachedGpu) -> float:
     if device.backend != "hip":
-        raise InputError(f"MIGraphX does not run on {device.gpu.name}")
+        raise InputError(f"MIGraphX does not run on {device.name}")
     if job.precision == "bfloat16" and not hasattr(migraphx, "quantize_bf16"):
         raise InputError(f"MIGraphX has bf16 from ROCm 6.4 on, and this is {migraphx.__version__}")
     device.open().close()  # makes it this thread's device

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from gfxtune_runtime.devices import AttachedGpu
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import open_model
-from tuner.measure.devices import Device
 from tuner.peers.comparison import Job
 from tuner.peers.torch_model import TorchModel, simplified
 
@@ -46,9 +46,9 @@ def graph_us(
     return float(median(start.elapsed_time(stop) for start, stop in pairs)) * 1000
 
 
-def latency_us(job: Job, device: Device) -> float:
+def latency_us(job: Job, device: AttachedGpu) -> float:
     if not (torch.version.hip if device.backend == "hip" else torch.version.cuda):
-        raise InputError(f"PyTorch {torch.__version__} was not built for {device.gpu.name}")
+        raise InputError(f"PyTorch {torch.__version__} was not built for {device.name}")
     torch.cuda.set_device(device.index)
     graph = simplified(open_model(job.model), {name: x.shape for name, x in job.inputs.items()})
 

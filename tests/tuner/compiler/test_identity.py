@@ -7,11 +7,12 @@ from tuner.compiler.identity import compiler_identity
 
 # They build, check, estimate or time a candidate.
 ENTRIES = ("tuner.job.judges", "tuner.job.worker_side", "tuner.measure.timing")
-PLUMBING = {"tuner.errors", "tuner.locking", "tuner.workers"}
+PLUMBING = {"gfxtune_runtime.errors", "tuner.errors", "tuner.locking", "tuner.workers"}
 
 
 def files_on_a_candidates_way():
-    graph = grimp.build_graph("hwparams", "logs", "strategies", "tuner", cache_dir=None)
+    packages = "gfxtune_runtime", "hwparams", "logs", "strategies", "tuner"
+    graph = grimp.build_graph(*packages, cache_dir=None)
     used = {*ENTRIES, *graph.find_descendants("strategies")}  # which the registry finds
     used |= {module for entry in used for module in graph.find_upstream_modules(entry)}
     paths = [ROOT.joinpath(*module.split(".")) for module in used - PLUMBING]

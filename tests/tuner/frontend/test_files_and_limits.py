@@ -11,12 +11,12 @@ from hwparams.products import find_product
 from hwparams.validation import MAX_ELEMENTS
 from tests import models
 from tests.kernels import compiled_choice
+from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel
 from tuner.errors import InputError
 from tuner.frontend.example import example_inputs
 from tuner.frontend.limits import MAX_NODES
 from tuner.job.model import read_model
 from tuner.job.options import Options
-from tuner.measure.emulator.machine import UNWRITTEN, Argument, CpuKernel
 
 
 def read(path, gpu=None, **options):

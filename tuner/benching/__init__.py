@@ -1,0 +1,1 @@
+"""Times a whole bundle, and each kernel's share of it."""

@@ -1,1 +1,0 @@
-"""The exported model: writing it, and running it without TVM."""

@@ -1,0 +1,84 @@
+"""Checks a compiled candidate on the CPU, for a GPU that is not there."""
+
+import numpy as np
+
+from hwparams.architectures import Architecture
+from strategies.interface import PackedWeight
+from strategies.tasks.dtypes import DTYPES, Array
+from strategies.tasks.task import Task
+from tuner.checking.problems import Problem, pack_weight
+from tuner.compiler.binary import Binary, Compiled
+from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel
+
+WHOLE_GRID_FLOPS = 10**9
+"""A larger task has all of its addresses checked, but only a sample of its results."""
+SAMPLED_WORKGROUPS = 12
+
+
+class _Launch:
+    def __init__(self, binary: Binary, arch: Architecture, memory: dict[str, Array]) -> None:
+        self.binary, self.arch, self.memory = binary, arch, memory
+        self.everything = np.arange(binary.workgroups)
+
+    def run(
+        self, kernel: CpuKernel, workgroups: Array, traced: bool = False
+    ) -> dict[str, Argument]:
+        arguments = {
+            name: Argument.output(name, self.memory[name])
+            if name == self.binary.writes
+            else Argument(name, self.memory[name])
+            for name in self.binary.args
+        }
+        for argument in arguments.values():
+            argument.read = np.zeros(argument.data.size, bool) if traced else None
+        kernel.launch(list(arguments.values()), workgroups, self.binary.threads)
+        if len(workgroups) == self.binary.workgroups:
+            arguments[self.binary.writes].require_written(kernel.name)
+        return arguments
+
+    def kernel(self, addresses_only: bool = False) -> CpuKernel:
+        return CpuKernel(
+            self.binary.llvm_ir, self.binary.resources.kernel, self.arch, addresses_only
+        )
+
+
+def _edges_and_some(writers: Array, count: int) -> Array:
+    """The workgroups at both ends of the grid and of the output, and a few at random."""
+    spread = np.random.default_rng(0).integers(0, count, SAMPLED_WORKGROUPS)
+    return np.unique([0, count - 1, writers[0], writers[-1], *spread])
+
+
+def _sample(launches: list[_Launch]) -> list[Array]:
+    """Some workgroups of the last launch, and of the others those that they depend on."""
+    chosen: list[Array] = []
+    needed: dict[str, Array] = {}
+    for launch in reversed(launches):
+        kernel, name = launch.kernel(addresses_only=True), launch.binary.writes
+        writers = launch.run(kernel, launch.everything)[name].writers
+        assert writers is not None
+        sample = _edges_and_some(writers, launch.binary.workgroups)
+        chosen.append(np.unique(writers[needed[name]]) if chosen else sample)
+        for name, argument in launch.run(kernel, chosen[-1], traced=True).items():
+            assert argument.read is not None
+            needed[name] = argument.read | needed.get(name, False)
+    return chosen[::-1]
+
+
+def check_on_cpu(
+    task: Task, weights: list[PackedWeight], compiled: Compiled, arch: Architecture
+) -> None:
+    """Raises TrialError on a wrong element, a bad access, a race or an unwritten output."""
+    problem = Problem.of(task)
+    memory = problem.inputs | {w.buffer.name: pack_weight(w, problem.inputs) for w in weights}
+    written = task.output, *compiled.workspaces
+    memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype]) for buffer in written}
+    launches = [_Launch(binary, arch, memory) for binary in compiled.kernels]
+    is_small = task.flops <= WHOLE_GRID_FLOPS
+    grids = [launch.everything for launch in launches] if is_small else _sample(launches)
+    # Only now: while addresses are traced, NaNs would send Winograd down its slow path.
+    for buffer in written:
+        memory[buffer.name].view(np.uint8).fill(0xFF)
+    for launch, workgroups in zip(launches, grids, strict=True):
+        arguments = launch.run(launch.kernel(), workgroups)
+    result = arguments[task.output.name]
+    problem.check(result.data, only=np.asarray(result.writers != UNWRITTEN))

@@ -1,0 +1,290 @@
+"""Turns an AMD kernel's LLVM IR into a coroutine for the host, one for each work-item.
+
+The IR may come from a stranger's bundle. Only known instructions get through, each memory access
+goes by way of a check, and nothing is left whose behaviour LLVM takes as undefined.
+"""
+
+import re
+from dataclasses import dataclass
+
+import llvmlite.binding as llvm
+
+from hwparams.architectures import Architecture
+from tuner.emulator.runtime import AMD_MATRIX_INSTRUCTIONS, LDS_ACCESS_BYTES
+from tuner.errors import TrialError
+
+MAX_FRAME_BYTES = 1 << 15
+MAX_ACCESS_BYTES = 64
+_CROSS_LANE, _BARE_BARRIER, _FENCED_BARRIER = 1, 2, 3
+
+_PLAIN = re.compile(
+    r"add|sub|mul|shl|[la]shr|and|or|xor|f(add|sub|mul|div|neg)|[if]cmp|select|phi|freeze|bitcast"
+    r"|trunc|[sz]ext|fp(ext|trunc|tosi|toui)|[su]itofp|getelementptr|(extract|insert)element"
+    r"|shufflevector"
+)
+_PURE_INTRINSIC = re.compile(
+    r"llvm\.(fmuladd|fma|sqrt|fabs|copysign|rint|roundeven|floor|ceil|trunc|exp2|log2|is\.fpclass"
+    r"|m(ax|in)(imum|num)|[su]m(in|ax)|[su]cmp|abs|[su](add|sub)\.sat|fsh[lr]|ctpop|bswap"
+    r"|bitreverse)\.[\w.]+"
+)
+_PROMISES = re.compile(
+    r" (nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|noundef|tail|nnan|ninf|fast)(?= )"
+    r"| (range|nofpclass)\([^)]*\)|, !.*| #\d+$| *;.*"
+)
+_TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<scalar>i8|i16|i32|i64|half|float)>?"
+_POINTER = r"ptr addrspace\((?P<space>[13])\) (?P<pointer>.+), align (?P<align>\d+)"
+_LOAD = re.compile(rf"(?P<result>%\S+) = load (?P<type>{_TYPE}), {_POINTER}")
+_STORE = re.compile(rf"store (?P<type>{_TYPE}) (?P<value>.+?), {_POINTER}")
+_CALL = re.compile(r"(?:(?P<result>%\S+) = )?call [^@%]+ @(?P<name>[\w.]+)\((?P<args>[^@]*)\)")
+_DIVISION = re.compile(r"(%\S+) = ([su])(div|rem) (i(\d+)) (\S+), (\S+)")
+_BRANCH = re.compile(r"(br|switch) (i\d+) (\S+), (.*)")
+_SCALAR_BYTES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8}
+
+
+def _refuse(what: str) -> TrialError:
+    return TrialError("emulation", f"the CPU cannot run {what}")
+
+
+@dataclass(frozen=True)
+class Translation:
+    source: str
+    """Defines @start(state, workgroup, thread), which gives a suspended coroutine."""
+    arguments: int
+    lds_bytes: int
+
+
+class _Translator:
+    def __init__(self, arch: Architecture, addresses_only: bool) -> None:
+        self.arch, self.addresses_only = arch, addresses_only
+        self.lines: list[str] = []
+        self.block = ""
+        self.last_part: dict[str, str] = {}
+        """For each block, the label of its end once it has been split at suspensions."""
+        self.released = False
+
+    def emit(self, instruction: str) -> str:
+        name = f"%cpu.{len(self.lines)}"
+        self.lines.append(f"{name} = {instruction}")
+        return name
+
+    def suspend(self, reason: int) -> None:
+        place = len(self.lines) << 2 | reason
+        self.lines.append(f"store i64 {place}, ptr %cpu.place")
+        resumed = self.emit(
+            f"icmp eq i8 {self.emit('call i8 @llvm.coro.suspend(token none, i1 0)')}, 0"
+        )
+        self.last_part[self.block] = label = f"cpu.after{place}"
+        self.lines += [f"br i1 {resumed}, label %{label}, label %cpu.exit", f"{label}:"]
+
+    def line(self, text: str) -> None:
+        opcode = text.partition(" = ")[2].partition(" ")[0]
+        if re.fullmatch(r'fence syncscope\("\w+"\) \w+', text):
+            self.released |= not text.endswith("acquire")
+        elif '"' in text or "cpu." in text:
+            raise _refuse(f"`{text}`")
+        elif match := _CALL.fullmatch(text):
+            self.call(match)
+        elif "@" in text:
+            raise _refuse(f"`{text}`")
+        elif match := _LOAD.fullmatch(text) or _STORE.fullmatch(text):
+            self.access(match)
+        elif match := _DIVISION.fullmatch(text):
+            self.division(*match.groups())
+        elif match := _BRANCH.fullmatch(text):
+            condition = self.emit(f"freeze {match[2]} {match[3]}")
+            self.lines.append(f"{match[1]} {match[2]} {condition}, {match[4]}")
+        elif text == "ret void":
+            self.lines.append("br label %cpu.end")
+        elif text.endswith(":"):
+            self.block, self.released = text[:-1], False
+            self.lines.append(text)
+        elif _PLAIN.fullmatch(opcode) or re.fullmatch(r"br label \S+|i\d+ \S+, label \S+|]", text):
+            self.lines.append(text)
+        else:
+            raise _refuse(f"`{text}`")
+
+    def division(
+        self, result: str, sign: str, op: str, type_: str, bits: str, *operands: str
+    ) -> None:
+        dividend, divisor = (self.emit(f"freeze {type_} {operand}") for operand in operands)
+        traps = self.emit(f"icmp eq {type_} {divisor}, 0")
+        if sign == "s":
+            lowest = self.emit(f"icmp eq {type_} {dividend}, {-(1 << int(bits) - 1)}")
+            overflows = self.emit(f"and i1 {lowest}, {self.emit(f'icmp eq {type_} {divisor}, -1')}")
+            traps = self.emit(f"or i1 {traps}, {overflows}")
+        safe = self.emit(f"select i1 {traps}, {type_} 1, {type_} {divisor}")
+        self.lines.append(f"{result} = {sign}{op} {type_} {dividend}, {safe}")
+
+    def access(self, match: re.Match[str]) -> None:
+        size = int(match["lanes"] or 1) * _SCALAR_BYTES[match["scalar"]]
+        writes, in_lds = match.re is _STORE, match["space"] == "3"
+        if size > MAX_ACCESS_BYTES or (in_lds and size not in LDS_ACCESS_BYTES):
+            raise _refuse(f"an access of {size} bytes")
+        if in_lds and self.addresses_only:
+            if not writes:
+                self.lines.append(f"{match['result']} = freeze {match['type']} poison")
+            return
+        self.released &= not in_lds
+        address = self.emit(f"ptrtoint ptr {match['pointer']} to i64")
+        common = f"ptr %cpu.state, i64 {self.emit(f'freeze i64 {address}')}"
+        if in_lds:
+            routine = f"cpu_lds_{'write' if writes else 'read'}{size}"
+            host = self.emit(f"call ptr @{routine}({common}, i64 {max(int(match['align']), 2)})")
+        else:
+            sizes = f"i64 {size}, i64 {match['align']}, i1 zeroext {int(writes)}"
+            host = self.emit(f"call ptr @cpu_global({common}, {sizes})")
+        if not writes:
+            self.lines.append(f"{match['result']} = load {match['type']}, ptr {host}, align 1")
+        elif not self.addresses_only:
+            self.lines.append(f"store {match['type']} {match['value']}, ptr {host}, align 1")
+
+    def call(self, match: re.Match[str]) -> None:
+        result, name = match["result"], match["name"]
+        args = re.findall(r"(?:<[^>]*>|\([^)]*\)|[^,<(])+", match["args"])
+        short = name.removeprefix("llvm.amdgcn.")
+        if _PURE_INTRINSIC.fullmatch(name):
+            self.lines.append(match[0])
+        elif short in ("workgroup.id.x", "workitem.id.x"):
+            self.lines.append(f"{result} = trunc i64 %cpu.{short.partition('.')[0]} to i32")
+        elif short in ("mbcnt.lo", "mbcnt.hi"):
+            below = self.emit(f"and {args[0]}, %cpu.below.{short[-2:]}")
+            count = self.emit(f"call i32 @llvm.ctpop.i32(i32 {below})")
+            self.lines.append(f"{result} = add {args[1]}, {count}")
+        elif short == "s.barrier":
+            if not self.addresses_only:
+                self.suspend(_FENCED_BARRIER if self.released else _BARE_BARRIER)
+        elif short == "ds.bpermute":
+            last_lane = f"i32 {self.arch.wave_size - 1}"
+            self.cross_lane(result, "permute", args[1], "i32", f"{args[0]}, {last_lane}")
+        elif short == "fdot2" and args[3].strip() == "i1 false":
+            left, right = (self.emit(f"fpext {pair} to <2 x float>") for pair in args[:2])
+            products = self.emit(f"fmul <2 x float> {left}, {right}")
+            addends = f"{args[2]}, <2 x float> {products}"
+            self.lines.append(f"{result} = call float @llvm.vector.reduce.fadd.v2f32({addends})")
+        elif short.startswith(("mfma", "wmma")):
+            self.matrix(result, name, args)
+        elif name != "llvm.assume":
+            raise _refuse(f"the intrinsic {name}")
+
+    def cross_lane(
+        self, result: str, routine: str, posted: str, type_: str, collected: str
+    ) -> None:
+        if self.addresses_only:
+            self.lines.append(f"{result} = freeze {type_} poison")
+            return
+        self.lines.append(f"call void @cpu_post_{routine}(ptr %cpu.state, i32 %cpu.lane, {posted})")
+        self.suspend(_CROSS_LANE)
+        self.lines.append(
+            f"{result} = call {type_} @cpu_collect_{routine}(ptr %cpu.state, {collected})"
+        )
+
+    def matrix(self, result: str, name: str, args: list[str]) -> None:
+        rows = [
+            (number, row)
+            for number, row in enumerate(AMD_MATRIX_INSTRUCTIONS)
+            if f"{name}.".startswith(f"{row.intrinsic}.") and self.arch.name in row.fma_per_cu_clock
+        ]
+        if not rows or any(modifier.strip() != "i32 0" for modifier in args[3:]):
+            raise _refuse(f"the intrinsic {name} as {self.arch.name}")
+        number, row = rows[0]
+        floats, words = f"<{row.width} x float>", f"<{row.width} x i32>"
+        flushes = self.arch.matrix_flushes_subnormals and row.dtype != "float32"
+
+        def flushed(value: str, type_: str, smallest: float) -> str:
+            if not flushes:
+                return value
+            size = self.emit(f"call {type_} @llvm.fabs({type_} {value})")
+            tiny = self.emit(f"fcmp olt {type_} {size}, splat (float {smallest:.200e})")
+            mask = type_.replace("float", "i1")
+            return self.emit(f"select {mask} {tiny}, {type_} zeroinitializer, {type_} {value}")
+
+        def widened(operand: str) -> str:
+            if row.dtype == "bfloat16":
+                bits = self.emit(
+                    f"shl {words} {self.emit(f'zext {operand} to {words}')}, splat (i32 16)"
+                )
+                return flushed(self.emit(f"bitcast {words} {bits} to {floats}"), floats, 2.0**-126)
+            conversion = "fpext" if row.dtype == "float16" else "bitcast"
+            return flushed(self.emit(f"{conversion} {operand} to {floats}"), floats, 2.0**-14)
+
+        sums = f"<{row.sums} x float>"
+        posted = ", ".join(f"{floats} {widened(operand)}" for operand in args[:2])
+        addend = flushed(self.emit(f"freeze {args[2]}"), sums, 2.0**-126)
+        total = f"%cpu.total{len(self.lines)}"
+        self.cross_lane(total, f"matrix{number}", posted, sums, f"i32 %cpu.lane, {sums} {addend}")
+        self.lines.append(f"{result} = freeze {sums} {flushed(total, sums, 2.0**-126)}")
+
+    def body(self) -> str:
+        def renamed(edge: re.Match[str]) -> str:
+            return f", %{self.last_part.get(edge[1], edge[1])} ]"
+
+        text = re.sub(r", %(\S+) ]", renamed, "\n".join(self.lines))
+        return re.sub(r" addrspace\(\d\)", "", text)
+
+
+def translate(llvm_ir: str, kernel: str, arch: Architecture, addresses_only: bool) -> Translation:
+    """With `addresses_only`, the kernel touches no LDS and stores nothing: it only shows, and
+    far faster, which global addresses it uses."""
+    try:
+        module = llvm.parse_assembly(llvm_ir)
+        module.verify()
+        function = module.get_function(kernel)
+    except (RuntimeError, NameError) as error:
+        raise _refuse(f"this LLVM IR: {str(error)[:200]}") from error
+    names = [argument.name for argument in function.arguments]
+    lds = [str(variable) for variable in module.global_variables if variable.name == "lds"]
+    declared = re.search(r"addrspace\(3\) global \[(\d+) x i8]", "".join(lds))
+    blocks = [str(block) for block in function.blocks]
+    if not blocks or not all(re.fullmatch(r"\w+", name) for name in names):
+        raise _refuse(f"{kernel}, which has no body or odd arguments")
+    translator = _Translator(arch, addresses_only)
+    for line in "\n".join(blocks).splitlines():
+        text = re.sub(r"@lds\b", "inttoptr (i64 4294967296 to ptr)", _PROMISES.sub("", line))
+        if text.strip():
+            translator.line(text.strip())
+    arguments = "\n".join(
+        f"%{name} = inttoptr i64 {(number << 40) + (1 << 39)} to ptr"
+        for number, name in enumerate(names)
+    )
+    source = f"""
+define ptr @start(ptr %cpu.state, i64 %cpu.workgroup, i64 %cpu.workitem) presplitcoroutine {{
+cpu.entry:
+  %cpu.id = call token @llvm.coro.id(i32 64, ptr null, ptr null, ptr null)
+  %cpu.size = call i64 @llvm.coro.size.i64()
+  %cpu.padded = add i64 %cpu.size, 63
+  %cpu.stride = and i64 %cpu.padded, -64
+  %cpu.fits = icmp ule i64 %cpu.stride, {MAX_FRAME_BYTES}
+  br i1 %cpu.fits, label %cpu.begin, label %cpu.too_large
+cpu.too_large:
+  %cpu.spare = call ptr @cpu_fault(ptr %cpu.state, i64 10, i64 0)
+  ret ptr null
+cpu.begin:
+  %cpu.frames_field = getelementptr i64, ptr %cpu.state, i64 14
+  %cpu.frames = load ptr, ptr %cpu.frames_field
+  %cpu.offset = mul i64 %cpu.workitem, %cpu.stride
+  %cpu.frame = getelementptr i8, ptr %cpu.frames, i64 %cpu.offset
+  %cpu.handle = call ptr @llvm.coro.begin(token %cpu.id, ptr %cpu.frame)
+  %cpu.created = call i8 @llvm.coro.suspend(token none, i1 0)
+  %cpu.started = icmp eq i8 %cpu.created, 0
+  br i1 %cpu.started, label %cpu.prologue, label %cpu.exit
+cpu.prologue:
+  %cpu.place = getelementptr i64, ptr %cpu.state, i64 5
+  %cpu.wide_lane = and i64 %cpu.workitem, {arch.wave_size - 1}
+  %cpu.lane = trunc i64 %cpu.wide_lane to i32
+  %cpu.bit = shl i64 1, %cpu.wide_lane
+  %cpu.below = sub i64 %cpu.bit, 1
+  %cpu.below.lo = trunc i64 %cpu.below to i32
+  %cpu.upper = lshr i64 %cpu.below, 32
+  %cpu.below.hi = trunc i64 %cpu.upper to i32
+{arguments}
+  br label %{translator.lines[0][:-1]}
+{translator.body()}
+cpu.end:
+  store i64 0, ptr %cpu.place
+  %cpu.ended = call i8 @llvm.coro.suspend(token none, i1 0)
+  br label %cpu.exit
+cpu.exit:
+  call void @llvm.coro.end(ptr %cpu.handle, i1 0, token none)
+  ret ptr %cpu.handle
+}}"""
+    return Translation(source, len(names), int(declared[1]) if declared else 0)

@@ -1,0 +1,1 @@
+"""Writes a run's winners as a bundle, and puts it in place."""
