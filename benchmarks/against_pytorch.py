@@ -23,10 +23,10 @@ import torch
 import tuner
 from benchmarks import peer
 from benchmarks.layers import layer_model, peer_layer_us
+from hwparams.dtypes import PRECISIONS
 from logs.store import open_log
 from tuner.frontend.builtin import bert_base
 from tuner.frontend.pipeline import default_graph
-from tuner.job.options import DTYPE_NAMES
 
 KEPT_SCHEDULES = Path(__file__).parent / "schedules"
 MATVEC = 1, 4096, 14336
@@ -90,7 +90,7 @@ def print_layers(path: Path, log: Path, dtype: str, with_peer: bool) -> None:
     with open_log(log) as opened:
         evicted_bytes = opened.run().setup.evicted_bytes
     model = onnx.load(path)
-    tasks = default_graph(model, DTYPE_NAMES[dtype]).tasks
+    tasks = default_graph(model, PRECISIONS[dtype]).tasks
     print(f"{'task':44} {'n':>2} {'us':>7} {'roofline':>8} {'peer':>7} {'ratio':>5}  strategy")
     for task, line in zip(tasks, tuner.show(log=log).tasks, strict=True):
         ours, theirs = (

@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from benchmarks.layers import Layer, layer_model
+from hwparams.dtypes import PRECISIONS
 from hwparams.products import PRODUCTS
 from strategies.tasks.task import Task
 from tuner.frontend.pipeline import default_graph
-from tuner.job.options import DTYPE_NAMES
 from tuner.search.candidates import Candidates
 from tuner.search.estimate import roofline_us
 
@@ -26,7 +26,7 @@ FAR = 10
 
 @cache
 def task_of(layer: Layer, dtype: str) -> Task:
-    model = layer_model([layer], DTYPE_NAMES[dtype])
+    model = layer_model([layer], PRECISIONS[dtype])
     (task,) = default_graph(model).tasks
     return task
 

@@ -21,7 +21,8 @@ from onnx import compose, helper, numpy_helper
 from onnx.backend.test.case.node import collect_testcases
 
 import tuner
-from strategies.tasks.dtypes import DTYPES, Array
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
 from tuner.frontend.verification import verified_graph
@@ -71,7 +72,7 @@ def cases() -> Iterator[Case]:
             [numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else x for x in values]
             for values in case.data_sets[0]
         )
-        is_typed = all(getattr(x, "dtype", None) in DTYPES.values() for x in (*given, *wanted))
+        is_typed = all(str(getattr(x, "dtype", None)) in DTYPES for x in (*given, *wanted))
         if others or "_expanded" in case.name or node.op_type not in SUPPORTED_OPERATORS:
             continue
         if not is_typed or not all(isinstance(x, np.ndarray | np.generic) for x in given):

@@ -14,10 +14,10 @@ import onnx
 
 import tuner
 from benchmarks.layers import Layer, layer_model, peer_layer_us
+from hwparams.dtypes import PRECISIONS
 from hwparams.gpu import Gpu
 from logs.store import open_log
 from tuner.frontend.pipeline import default_graph
-from tuner.job.options import DTYPE_NAMES
 from tuner.search.candidates import Candidate, Candidates
 
 LAYERS: dict[str, Layer] = {
@@ -45,7 +45,7 @@ LAYERS: dict[str, Layer] = {
 
 
 def run(dtype: str, device: str, time_s: float, log: Path) -> None:
-    model = layer_model(list(LAYERS.values()), DTYPE_NAMES[dtype])
+    model = layer_model(list(LAYERS.values()), PRECISIONS[dtype])
     with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
         onnx.save(model, file.name)
         report = tuner.tune(file.name, device=device, time_s=time_s, log=log)

@@ -52,9 +52,9 @@ def _whole_waves(threads: Count, wave_size: int) -> Check:
     return Check("wave", "threads", threads, f"a multiple of {wave_size}", threads % wave_size != 0)
 
 
-def size_check(elements: int, element_bytes: int) -> Check:
+def size_check(elements: int, element_bits: int) -> Check:
     return _at_most(
-        "size", "elements", elements, min(MAX_ELEMENTS, MAX_BUFFER_BYTES // element_bytes)
+        "size", "elements", elements, min(MAX_ELEMENTS, MAX_BUFFER_BYTES * 8 // element_bits)
     )
 
 

@@ -71,7 +71,10 @@ class CheckedJson(TypeDecorator[Any]):
 
 @lru_cache(maxsize=1 << 14)
 def _are_knobs(text: str) -> bool:
-    return is_integers_by_name(parse(text))
+    knobs = parse(text)
+    if isinstance(knobs, dict) and isinstance(knobs.get("instruction"), str):
+        del knobs["instruction"]
+    return is_integers_by_name(knobs)
 
 
 class KnobsText(TypeDecorator[str]):

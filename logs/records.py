@@ -63,7 +63,7 @@ class Run:
 class Trial:
     task: str
     strategy: str
-    knobs: dict[str, int]
+    knobs: dict[str, int | str]
     latency_us: float | None = None
     cause: str | None = None
     """Why it failed: a validation rule, wrong-result, crash, hang and so on."""

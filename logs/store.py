@@ -13,6 +13,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, func, select
 
 from logs.database import Access, Database, NotALogError
+from logs.instruction_numbers import with_instruction_named
 from logs.records import Budget, Run, Setup, TaskEntry, Trial, candidate_hash
 from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
 from logs.tallies import count_trial
@@ -40,7 +41,9 @@ def fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
 
 
 def trial_of(row: Row[Any]) -> Trial:
-    return Trial(**fields_of(Trial, row) | {"knobs": json.loads(row.knobs)})
+    values = fields_of(Trial, row)
+    values["knobs"] = with_instruction_named(json.loads(row.knobs))
+    return Trial(**values)
 
 
 def _knobs_json(trial: Trial) -> str:

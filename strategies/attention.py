@@ -12,6 +12,7 @@ from itertools import accumulate
 import numpy as np
 
 from hwparams.gpu import Gpu
+from hwparams.matrix import instructions_of
 from hwparams.occupancy import Count, ceil_div, round_up
 from strategies.interface import Footprint, Knobs, Program, Strategy, keep, product
 from strategies.kernels.builder import (
@@ -26,7 +27,7 @@ from strategies.kernels.builder import (
 from strategies.kernels.engine import Engine, piece_values
 from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.functions import FUNCTIONS, exp, number, select
-from strategies.kernels.matrix_engine import MatrixEngine, instruction_numbers
+from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.staging import Source, Staging
 from strategies.kernels.teams import Teams
 from strategies.kernels.values import Vectors, lane_axis, narrow
@@ -306,8 +307,8 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
         return
     keys = (16, 32, 64, 128, 256)
     on_waves = product(rows=(1, 2), down=(1, 2, 4), across=(1, 2, 4, 8), keys=keys)
-    numbers = instruction_numbers(gpu.arch, task.body.mix.right.dtype)
-    families: list[Knobs] = [{**on_waves, "instruction": number} for number in numbers]
+    usable = instructions_of(gpu.arch, task.body.mix.right.dtype)
+    families: list[Knobs] = [{**on_waves, "instruction": row.name} for row in usable]
     families.append(
         product(rows=(1, 2, 4), down=(2, 4, 8, 16, 32), across=(4, 8, 16, 32), keys=keys)
     )

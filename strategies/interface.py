@@ -12,7 +12,8 @@ from hwparams.occupancy import Count
 from strategies.tasks.task import Buffer, LoopNest, Task
 
 Knobs = Mapping[str, Count]
-"""A schedule's choices by name: integers for one candidate, or equal arrays for a whole space."""
+"""A schedule's choices by name: integers for one candidate, or equal arrays for a whole space.
+`instruction` alone is no number, but the name of a matrix instruction."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Strategy:
     name: str
     spaces: Callable[[Task, Gpu], Iterable[Knobs]]
     """The candidates worth a thought, in families; none where the strategy does not apply. A knob
-    that changes the kernel's structure is a plain integer in each family. The search drops the
+    that changes the kernel's structure is a plain value in each family. The search drops the
     candidates that break the GPU's limits."""
     footprints: Callable[[Task, Gpu, Knobs], list[Footprint]]
     """One for each kernel, in launch order."""

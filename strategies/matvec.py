@@ -22,7 +22,7 @@ from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.nest import widest_run
 from strategies.kernels.teams import Teams, exchange_bytes
 from strategies.kernels.values import Vectors, lane_axis
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import Load, within
 from strategies.tasks.index import as_index, ravel, substitute, unravel, volume
 from strategies.tasks.task import Buffer, Contraction, LoopNest, Task, loaded_bytes
@@ -87,7 +87,7 @@ class _Matvec:
     def footprint(self) -> Footprint:
         schedule, (batch, rows, _, _) = self.schedule, self.body.sizes
         sums, vectors = rows * schedule.columns, self.trips * schedule.unroll
-        vector_bytes = self.width * itemsize(self.body.right.dtype)
+        vector_bytes = bytes_of(self.width, self.body.right.dtype)
         lds_bytes = exchange_bytes(
             schedule.threads, schedule.members, self.wave_size, sums, "float32"
         )

@@ -14,7 +14,7 @@ from strategies.kernels.nest import elementwise_schedule, nest_footprint, nest_k
 from strategies.kernels.tiling import Product, any_tiles
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.tasks.convolution import Convolution
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import count_in
 from strategies.tasks.expression import Load, within
 from strategies.tasks.index import Axis, dot, ravel, volume
 from strategies.tasks.task import Buffer, LoopNest, Task
@@ -35,7 +35,7 @@ class _Stem:
         assert convolution is not None
         body, dtype = convolution.body, convolution.body.right.dtype
         (n, y, x), (tap_y, tap_x, _), (down, across) = body.rows, body.depth, convolution.strides
-        vector = VECTOR_BYTES // itemsize(dtype)
+        vector = count_in(VECTOR_BYTES, dtype)
         run = Axis("run", round_up(tap_x.extent * channels, vector))
         width = round_up((x.extent - 1) * across + ceil_div(run.extent, channels), vector)
         axes = n, Axis("y", convolution.padded_size[0]), Axis("x", width), Axis("c", channels)

@@ -15,7 +15,7 @@ from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powe
 from strategies.kernels.builder import KernelBuilder, build_kernel
 from strategies.kernels.nest import accumulate, widest_run
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import TRUE, Load, Op, Reduce, within
 from strategies.tasks.index import Axis, as_index, substitute, unravel, volume
 from strategies.tasks.task import Attention, Buffer, LoopNest, Task, loaded_bytes
@@ -78,7 +78,7 @@ class _Window:
 
     def footprint(self, output: Buffer, knobs: Knobs) -> Footprint:
         patch, width = knobs["patch_rows"] * knobs["patch_columns"], knobs["width"]
-        instructions, moved, held = 30, patch * width * itemsize(output.dtype), 0
+        instructions, moved, held = 30, bytes_of(patch * width, output.dtype), 0
         for load in self.reduction.find(Load):
             varies = bool(set(self.channels) & set(load.find(Axis)))
             elements, count = width if varies else 1, self._loads(load, knobs)
@@ -87,14 +87,14 @@ class _Window:
                 load.guard != TRUE or load.dtype != "float32"
             )
             instructions, held = instructions + count * per_load, held + count * elements
-            moved = moved + count * elements * itemsize(load.dtype) / 3
+            moved = moved + count * bytes_of(elements, load.dtype) / 3
         epilogue = len(self.nest.value.find(Op)) - len(self.reduction.find(Op))
         return Footprint(
             workgroups=ceil_div(volume(self.nest.axes), patch * width * knobs["threads"]),
             threads=knobs["threads"],
             lds_bytes=0,
             registers=20 + patch * width + np.minimum(held, 100),
-            vector_bytes=np.minimum(width * itemsize(output.dtype), VECTOR_BYTES),
+            vector_bytes=np.minimum(bytes_of(width, output.dtype), VECTOR_BYTES),
             multiply_adds=patch * width * volume(self.reduction.axes),
             other_instructions=instructions + patch * (6 + width * epilogue),
             lds_traffic_bytes=0,

@@ -27,7 +27,7 @@ from strategies.kernels.staging import Source
 from strategies.kernels.tiling import Product, any_tiles
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
 from strategies.tasks.convolution import Convolution
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of, count_in
 from strategies.tasks.expression import TRUE, Accumulator, Const, Load, added, apply, both, within
 from strategies.tasks.index import Axis, Index, as_index, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
@@ -187,7 +187,7 @@ class _Winograd:
         return vectors, unravel(position, axes), within(slot, slots)
 
     def _width(self, channel: Axis) -> int:
-        return math.gcd(channel.extent, VECTOR_BYTES // itemsize(self.inputs[0].dtype))
+        return math.gcd(channel.extent, count_in(VECTOR_BYTES, self.inputs[0].dtype))
 
     def _spot(self, y: int, x: int) -> dict[Axis, Index]:
         return dict(zip(self.spots, (as_index(y), as_index(x)), strict=True))
@@ -295,7 +295,7 @@ class _Winograd:
             threads=threads,
             lds_bytes=0,
             registers=30 + spots * width,
-            vector_bytes=min(width * itemsize(stored.dtype), VECTOR_BYTES),
+            vector_bytes=min(bytes_of(width, stored.dtype), VECTOR_BYTES),
             multiply_adds=spots * width * (self.size + 1),
             other_instructions=40 + spots * (10 + width),
             lds_traffic_bytes=0,

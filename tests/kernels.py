@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from hwparams.dtypes import DTYPES
 from hwparams.products import find_product
 from strategies.registry import STRATEGIES
-from strategies.tasks.dtypes import DTYPES
 from tests.models import graph_of
 from tuner.checking.problems import pack_weight
 from tuner.compiler.pipeline import compile_candidate
@@ -51,7 +51,7 @@ def execute(task, gpu, choice, compiled, inputs):
     memory = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
     memory |= {weight.buffer.name: pack_weight(weight, memory) for weight in weights}
     memory |= {
-        b.name: np.empty(b.size, DTYPES[b.dtype]) for b in (task.output, *compiled.workspaces)
+        b.name: np.empty(b.size, DTYPES[b.dtype].numpy) for b in (task.output, *compiled.workspaces)
     }
     for kernel in compiled.kernels:
         output = Argument.output(kernel.writes, memory[kernel.writes])

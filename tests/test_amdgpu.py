@@ -5,7 +5,7 @@ import platform
 import pytest
 
 import tuner
-from strategies.kernels.matrix_engine import instruction_numbers
+from hwparams.matrix import instructions_of
 from tests import models
 from tuner.doctor import examine
 from tuner.measure.devices import find_devices
@@ -54,7 +54,7 @@ def test_describe_the_machine():
 @pytest.mark.parametrize("strategy", CASES)
 def test_a_strategy(strategy, dtype, tolerance, tmp_path):
     model, gpu = CASES[strategy](dtype), find_devices(None)[0].gpu
-    if strategy == "matrix" and not instruction_numbers(gpu.arch, dtype):
+    if strategy == "matrix" and not instructions_of(gpu.arch, dtype):
         pytest.skip(f"{gpu.arch.name} has no matrix instruction for {dtype}")
     tuned_and_checked(model, tmp_path, tolerance, strategy=strategy, trials=12)
 

@@ -13,9 +13,10 @@ from tvm import tirx
 from tvm.script.ir_builder import IRBuilder
 from tvm.tirx.script import builder as T
 
+from hwparams.dtypes import DTYPES
 from hwparams.matrix import MatrixInstruction
 from strategies.interface import Footprint, Kernel
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of, count_in
 from strategies.tasks.index import Atom, Axis, Clamp, Index, Quotient, Remainder, Xor, as_index
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer
@@ -23,13 +24,14 @@ from strategies.tasks.task import Buffer
 Value = Any
 """A TIR expression."""
 Remembered = TypeVar("Remembered")
-
-_STORED_AS = {"bfloat16": "uint16", "bool": "uint8"}
+WORD = "uint32"
+"""The bits of one register, whichever elements they hold. No buffer has this type."""
 
 
 def vector_type(dtype: str, width: int) -> str:
     """The TIR type of `width` elements as they lie in memory."""
-    return _STORED_AS.get(dtype, dtype) + (f"x{width}" if width > 1 else "")
+    scalar = WORD if dtype == WORD else DTYPES[dtype].tir
+    return f"{scalar}x{width}" if width > 1 else scalar
 
 
 def pack(scalars: Sequence[Value]) -> Value:
@@ -57,6 +59,12 @@ def _divide(dividend: Value, largest: int, divisor: int) -> Value:
         if (factor * divisor - (1 << shift)) * largest < 1 << shift and factor * largest < 1 << 32:
             return dividend * tirx.const(factor, "uint32") >> shift
     return tirx.Div(dividend, tirx.const(divisor, "uint32"))
+
+
+def _byte_offset(index: Index, dtype: str) -> Index:
+    if (in_a_byte := count_in(1, dtype)) > 1:
+        return index // int(in_a_byte)
+    return index * int(bytes_of(1, dtype))
 
 
 @dataclass(frozen=True)
@@ -201,10 +209,10 @@ class KernelBuilder:
         return [tirx.Ramp(start, 1, int(width)) if width > 1 else start]
 
     def _lds_span(self, window: Lds, index: Index, width: int) -> list[Value]:
-        size = itemsize(window.dtype)
-        start = window.byte_offset + index * size
-        assert start.is_multiple_of(width * size), "the compiler takes vectors to be aligned"
-        return self._span(self.integer(start), width * size)
+        size_bytes = bytes_of(width, window.dtype)
+        start = window.byte_offset + _byte_offset(index, window.dtype)
+        assert start.is_multiple_of(size_bytes), "the compiler takes vectors to be aligned"
+        return self._span(self.integer(start), size_bytes)
 
     def load(self, buffer: str, start: Value, width: int) -> Value:
         """Elements as stored, from an aligned `start`."""
@@ -219,7 +227,7 @@ class KernelBuilder:
         return T.Bind(tirx.reinterpret(vector_type(window.dtype, width), raw))
 
     def store_lds(self, window: Lds, index: Index, vector: Value, width: int) -> None:
-        raw = tirx.reinterpret(vector_type("uint8", width * itemsize(window.dtype)), vector)
+        raw = tirx.reinterpret(vector_type("uint8", bytes_of(width, window.dtype)), vector)
         T.buffer_store(self._lds, raw, self._lds_span(window, index, width))
 
     def barrier(self) -> None:
@@ -230,10 +238,10 @@ class KernelBuilder:
         """Says what `gfx_matrix` stands for."""
         self.instruction = instruction
 
-    def zeroed(self, name: str, count: int, width: int) -> "Registers":
-        """Vectors of floats."""
-        registers = self.registers(name, count, vector_type("float32", width))
-        registers.fill(splat(tirx.const(0, "float32"), width))
+    def zeroed(self, name: str, count: int, width: int, dtype: str = "float32") -> "Registers":
+        """`count` vectors of `width` zeros."""
+        registers = self.registers(name, count, vector_type(dtype, width))
+        registers.fill(splat(tirx.const(0, DTYPES[dtype].tir), width))
         return registers
 
     def registers(self, name: str, count: int, dtype: str) -> "Registers":

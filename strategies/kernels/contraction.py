@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from hwparams.dtypes import DTYPES
 from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div
 from strategies.interface import Footprint
@@ -18,7 +19,6 @@ from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import elementwise_schedule, nest_footprint
 from strategies.kernels.staging import DirectStaging, Source, Staging
 from strategies.kernels.values import VECTOR_BYTES
-from strategies.tasks.dtypes import itemsize
 from strategies.tasks.expression import Load, Op, added
 from strategies.tasks.index import Axis, ravel, volume
 from strategies.tasks.task import Buffer, Contraction, LoopNest, loaded_bytes
@@ -137,7 +137,7 @@ class TiledContraction:
         excess = np.maximum(staging - MAX_ALU_PER_MATRIX * cost.matrix_instructions, 0)
         crowded = (excess > 0) & (cost.matrix_instructions > 0)
         staging += excess * crowded * 8 * (1 - self.gpu.arch.matrix_overlap)
-        stored_size = np.where(whole, itemsize(self.output.dtype), 4)
+        stored_size = np.where(whole, DTYPES[self.output.dtype].bits / 8, 4)
         stored_bytes = np.maximum(stored_size, 12 / engine.piece_width)
         operands = (source.value for source in self.sources)
         return Footprint(

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from hwparams.occupancy import Count
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of, count_in
 from strategies.tasks.index import Index
 
 CHUNK_BYTES = 16
+WORD_BYTES = 4
 
 
 class Layout(Protocol):
@@ -35,11 +36,11 @@ class _Tile:
 
     @property
     def chunk(self) -> int:
-        return CHUNK_BYTES // itemsize(self.dtype)
+        return int(count_in(CHUNK_BYTES, self.dtype))
 
     @property
     def bytes(self) -> Count:
-        return self.outer * self.depth * itemsize(self.dtype)
+        return bytes_of(self.outer * self.depth, self.dtype)
 
     def run(self, along_depth: bool) -> int:
         return self.chunk if along_depth else 1
@@ -54,7 +55,7 @@ class PaddedLines(_Tile):
 
     @property
     def bytes(self) -> Count:
-        return self.outer * self.pitch * itemsize(self.dtype)
+        return bytes_of(self.outer * self.pitch, self.dtype)
 
     def index(self, outer: Index, depth: Index) -> Index:
         return outer * int(self.pitch) + depth
@@ -65,7 +66,7 @@ class WordsAcross(_Tile):
 
     @property
     def word(self) -> int:
-        return 4 // itemsize(self.dtype)
+        return int(count_in(WORD_BYTES, self.dtype))
 
     def run(self, along_depth: bool) -> int:
         return self.word if along_depth else (self.chunk if self.word == 1 else 1)

@@ -6,7 +6,7 @@ sides share it, so a lane reads 16 bytes at a time and feeds several instruction
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from tvm import tirx
@@ -17,8 +17,7 @@ from hwparams.occupancy import Count
 from strategies.interface import Knobs, keep, product
 from strategies.kernels.builder import KernelBuilder, Lds, Registers, Value, pack, unpack
 from strategies.kernels.engine import Staged, StepCost
-from strategies.kernels.layouts import CHUNK_BYTES, SwizzledLines
-from strategies.tasks.dtypes import itemsize
+from strategies.kernels.layouts import CHUNK_BYTES, WORD_BYTES, SwizzledLines
 from strategies.tasks.index import Index, digits
 
 MAX_SUMS = 128
@@ -27,8 +26,7 @@ MAX_SUMS = 128
 @dataclass(frozen=True)
 class MatrixEngine:
     arch: Architecture
-    instruction: int
-    """Its row in the table."""
+    instruction: str
     blocks_down: Count
     blocks_across: Count
     waves_down: Count
@@ -47,8 +45,13 @@ class MatrixEngine:
         return self.row.size * self.row.fragments
 
     @property
+    def _chunk(self) -> int:
+        """Operands in one read of LDS."""
+        return int(self.row.operand_type.count_in(CHUNK_BYTES))
+
+    @property
     def _lane_depth(self) -> int:
-        return max(self.row.width, CHUNK_BYTES // itemsize(self.row.dtype))
+        return max(self.row.width, self._chunk)
 
     @property
     def slice_depth(self) -> int:
@@ -60,7 +63,7 @@ class MatrixEngine:
 
     @property
     def piece_width(self) -> Count:
-        return np.gcd(self._lane_columns, CHUNK_BYTES // itemsize(self.row.dtype))
+        return np.gcd(self._lane_columns, self._chunk)
 
     @property
     def pieces(self) -> Count:
@@ -70,18 +73,22 @@ class MatrixEngine:
     def group_threads(self) -> Count:
         return self.waves_down * self.waves_across * self.row.wave_size
 
-    def _tile(self, lines: Count) -> tuple[str, Count, Count, int, int]:
-        depth, row = self.groups * self.slices * self.slice_depth, self.row
-        banks = self.arch.lds_bytes_per_clock // CHUNK_BYTES
-        return row.dtype, lines * self.block, depth, banks, 1 if row.lines_first else row.parts
+    def _tile(self, blocks: Count) -> SwizzledLines:
+        return SwizzledLines(
+            self.row.operand_type.name,
+            outer=blocks * self.block,
+            depth=self.groups * self.slices * self.slice_depth,
+            bank_chunks=self.arch.lds_bytes_per_clock // CHUNK_BYTES,
+            read_together=1 if self.row.lines_first else self.row.parts,
+        )
 
     @property
     def left(self) -> SwizzledLines:
-        return SwizzledLines(*self._tile(self.waves_down * self.blocks_down))
+        return self._tile(self.waves_down * self.blocks_down)
 
     @property
     def right(self) -> SwizzledLines:
-        return SwizzledLines(*self._tile(self.waves_across * self.blocks_across), self._line_of)
+        return replace(self._tile(self.waves_across * self.blocks_across), line_of=self._line_of)
 
     def _line_of(self, column: Index) -> Index:
         """Where a column must lie for its sums to end up where `place` says."""
@@ -101,7 +108,7 @@ class MatrixEngine:
 
     @property
     def _lane_chunks(self) -> int:
-        return self._lane_depth * itemsize(self.row.dtype) // CHUNK_BYTES
+        return self._lane_depth // self._chunk
 
     @property
     def right_chunks(self) -> Count:
@@ -135,7 +142,9 @@ class MatrixEngine:
 
     def zeroed_sums(self, kernel: KernelBuilder) -> Registers:
         width = self.row.fragments**2 * self.row.sums
-        return kernel.zeroed("sums", self.blocks_down * self.blocks_across, width)
+        return kernel.zeroed(
+            "sums", self.blocks_down * self.blocks_across, width, self.row.sum_type.name
+        )
 
     def slots(self, piece: int) -> list[tuple[int, int]]:
         per_block, width = self.row.fragments * self.row.sums, int(self.piece_width)
@@ -185,7 +194,7 @@ class MatrixEngine:
             -1,
             row.fragments,
             self._lane_depth // row.width,
-            row.width * itemsize(row.dtype) // 4,
+            row.operand_type.bytes_of(row.width) // WORD_BYTES,
         )
         return [
             [kernel.bind(pack([words[n] for n in turn.ravel()])) for turn in block]
@@ -215,10 +224,6 @@ class MatrixEngine:
                 sums[at] = tirx.call_extern(sums[at].ty, "gfx_matrix", *arguments)
 
 
-def instruction_numbers(arch: Architecture, dtype: str) -> list[int]:
-    return [MATRIX_INSTRUCTIONS.index(row) for row in instructions_of(arch) if row.dtype == dtype]
-
-
 def matrix_tiles(arch: Architecture, dtype: str) -> list[Knobs]:
     tiles = product(
         blocks_down=(1, 2, 3, 4, 7),
@@ -229,9 +234,8 @@ def matrix_tiles(arch: Architecture, dtype: str) -> list[Knobs]:
         slices=(1, 2, 4),
     )
     spaces: list[Knobs] = []
-    for number in instruction_numbers(arch, dtype):
-        engine = MatrixEngine(arch, number, **tiles)
-        spaces.append(
-            keep(tiles, engine.pieces * engine.piece_width <= MAX_SUMS) | {"instruction": number}
-        )
+    for row in instructions_of(arch, dtype):
+        engine = MatrixEngine(arch, row.name, **tiles)
+        sums_fit = engine.pieces * engine.piece_width <= MAX_SUMS
+        spaces.append(keep(tiles, sums_fit) | {"instruction": row.name})
     return spaces

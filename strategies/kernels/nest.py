@@ -10,6 +10,7 @@ import numpy as np
 from tvm import tirx
 
 from hwparams.architectures import Architecture
+from hwparams.dtypes import DTYPES
 from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div
 from strategies.interface import Footprint, Kernel
@@ -17,7 +18,7 @@ from strategies.kernels.builder import KernelBuilder, Value, build_kernel, multi
 from strategies.kernels.functions import FUNCTIONS
 from strategies.kernels.teams import Teams, exchange_bytes
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis, nearest_inside
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import Load, Op, Reduce, apply, both, cast, within
 from strategies.tasks.index import Axis, as_index, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
@@ -70,7 +71,7 @@ def _outside_reductions(node: Node) -> Iterator[Node]:
 def widest_run(access: Load, axes: tuple[Axis, ...], limit: int = VECTOR_BYTES) -> int:
     """How many consecutive points of `axes` one vector access can serve."""
     for width in (16, 8, 4, 2):
-        if width * itemsize(access.dtype) <= limit and volume(axes) % width == 0:
+        if bytes_of(width, access.dtype) <= limit and volume(axes) % width == 0:
             lane = lane_axis(width)
             position = Axis("vector", volume(axes) // width).index * width + lane.index
             if substitute(access, unravel(position, axes)).runs_along(lane):
@@ -82,7 +83,7 @@ def _access_cost(
     access: Load, axes: Sequence[Axis], vector_axes: Sequence[Axis], width: Count
 ) -> tuple[Count, Count]:
     """(instructions, bytes moved) of one thread's access to a vector along `vector_axes`."""
-    size = itemsize(access.dtype)
+    size = DTYPES[access.dtype].bits / 8
     if not set(vector_axes) & set(access.find(Axis)):
         return 1, size / 4
     run = widest_run(access, tuple(vector_axes))
@@ -123,7 +124,7 @@ def nest_footprint(
         threads=schedule.threads,
         lds_bytes=lds_bytes,
         registers=registers,
-        vector_bytes=np.minimum(schedule.width * itemsize(output.dtype), VECTOR_BYTES),
+        vector_bytes=np.minimum(bytes_of(schedule.width, output.dtype), VECTOR_BYTES),
         multiply_adds=0,
         other_instructions=20 + instructions + exchanges * schedule.row_width * 8,
         lds_traffic_bytes=exchanges * schedule.threads * schedule.row_width * 4,

@@ -22,7 +22,7 @@ from strategies.kernels.layouts import Layout
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
 from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import FALSE, TRUE, Load, Within, within
 from strategies.tasks.index import Axis, Index, substitute, unravel, volume
 from strategies.tasks.node import Node
@@ -69,7 +69,7 @@ class Source:
 
     @property
     def vector_bytes(self) -> int:
-        return self.width * itemsize(self.dtype)
+        return int(bytes_of(self.width, self.dtype))
 
     def at(self, point: Mapping[Axis, Index]) -> "Source":
         return replace(self, value=substitute(self.value, point))

@@ -10,13 +10,13 @@ from tvm import tirx
 from hwparams.occupancy import Count
 from strategies.kernels.builder import KernelBuilder, Lds, Value
 from strategies.kernels.functions import FUNCTIONS
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.index import Index, as_index
 
 
 def exchange_bytes(threads: Count, span: Count, wave_size: int, values: Count, kind: str) -> Count:
     """The LDS that `Teams.combine` needs, for teams whose threads lie `span` apart at most."""
-    return np.where((span > wave_size) | (kind != "float32"), threads * values * itemsize(kind), 0)
+    return np.where((span > wave_size) | (kind != "float32"), bytes_of(threads * values, kind), 0)
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ from strategies.kernels.matrix_engine import MatrixEngine, matrix_tiles
 from strategies.kernels.staging import Source
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.kernels.vector_engine import VectorEngine, vector_tiles
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import count_in
 from strategies.tasks.expression import TRUE, Load, both, within
 from strategies.tasks.index import Axis, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
@@ -75,11 +75,11 @@ class Product:
         if self.constant is None:
             return Source(body.right, (body.column,), body.depth), []
         # Whole vectors, with zeros past the edges, in the direction that LDS has them.
-        block = BLOCK_BYTES // itemsize(dtype) if engine.right.run(along_depth=True) > 1 else 1
+        block = count_in(BLOCK_BYTES, dtype) if engine.right.run(along_depth=True) > 1 else 1
         if isinstance(engine, MatrixEngine) and engine.direct and engine.row.lines_first:
             block = engine.right.chunk  # Neighbouring lanes load neighbouring columns.
         column = Axis(
-            "column", round_up(columns, VECTOR_BYTES // itemsize(dtype) if block == 1 else 1)
+            "column", round_up(columns, count_in(VECTOR_BYTES, dtype) if block == 1 else 1)
         )
         blocks, in_block = Axis("block", -(-depth // block)), Axis("in_block", block)
         axes, position = (*body.batch, blocks, column, in_block), ravel((blocks, in_block))

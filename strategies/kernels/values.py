@@ -8,7 +8,7 @@ from tvm import tirx
 
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
 from strategies.kernels.functions import FUNCTIONS, constant, to_integer
-from strategies.tasks.dtypes import itemsize, kind_of
+from strategies.tasks.dtypes import count_in, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
 from strategies.tasks.node import Node
@@ -136,7 +136,7 @@ class Vectors:
         start = self.address(at_lane(load.index, self.lane, 0))
         if guard is not None:
             start = tirx.Select(guard, start, tirx.const(0, "int32"))
-        step = min(width, VECTOR_BYTES // itemsize(load.dtype))
+        step = min(width, count_in(VECTOR_BYTES, load.dtype))
         parts = [
             kernel.bind(kernel.load(load.buffer, start + at, step)) for at in range(0, width, step)
         ]
@@ -148,7 +148,7 @@ class Vectors:
         kernel = self.kernel
         stored = [narrow(value, buffer.dtype) for value in values]
         together = Load(buffer.name, index, buffer.dtype, guard).runs_along(self.lane)
-        step = min(len(stored), VECTOR_BYTES // itemsize(buffer.dtype)) if together else 1
+        step = min(len(stored), count_in(VECTOR_BYTES, buffer.dtype)) if together else 1
         for first in range(0, len(stored), step):
             condition = substitute(guard, {self.lane: as_index(first)})
             if condition != FALSE:

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from strategies.tasks.dtypes import DTYPES, Array, kind_of, stored_as
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, kind_of, stored_as
 from strategies.tasks.expression import TRUE, Accumulator, Const, Load, Lookup, Op, Reduce, Within
 from strategies.tasks.index import Axis, Clamp, Index, Quotient, Remainder, Xor, volume
 from strategies.tasks.node import Node
@@ -117,7 +118,7 @@ class Grid:
                 return self.gather(node)
             case Op("cast", (operand,), dtype):
                 via = self[operand].astype(self.types[kind_of(dtype)])
-                return via if dtype == "float32" else via.astype(DTYPES[dtype])
+                return via if dtype == "float32" else via.astype(DTYPES[dtype].numpy)
             case Op("add" | "sub" | "mul" as name, args) if _masks(node):
                 return stored_as(np.asarray(FUNCTIONS[name](*(self[a] for a in args))), "float32")
             case Op(name, args):

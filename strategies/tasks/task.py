@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from strategies.tasks.dtypes import itemsize
+from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import Accumulator, Load, Op, Reduce, apply, free_axes
 from strategies.tasks.index import Axis, Index, volume
 from strategies.tasks.node import Node
@@ -23,7 +23,7 @@ class Buffer:
 
     @property
     def bytes(self) -> int:
-        return self.size * itemsize(self.dtype)
+        return int(bytes_of(self.size, self.dtype))
 
 
 def _with_loads(tree: Node, rewrite: LoadRewrite) -> Node:
@@ -35,7 +35,7 @@ def loaded_bytes(*trees: Node) -> int:
     by_buffer: dict[str, int] = {}
     for load in (load for tree in trees for load in tree.find(Load)):
         elements = min(volume(load.index.find(Axis)), load.index.high - max(load.index.low, 0) + 1)
-        by_buffer[load.buffer] = max(by_buffer.get(load.buffer, 0), elements * itemsize(load.dtype))
+        by_buffer[load.buffer] = max(by_buffer.get(load.buffer, 0), bytes_of(elements, load.dtype))
     return sum(by_buffer.values())
 
 

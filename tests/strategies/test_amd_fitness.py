@@ -10,7 +10,6 @@ from hwparams.architectures import ARCHITECTURES
 from hwparams.matrix import MATRIX_INSTRUCTIONS
 from hwparams.products import find_product
 from strategies.kernels.matrix_engine import MatrixEngine
-from strategies.tasks.dtypes import itemsize
 from strategies.tasks.index import as_index
 from tests.kernels import compiled_choice
 from tuner.frontend.builtin import resnet
@@ -84,11 +83,11 @@ def cycles(lanes, row):
 
 
 @pytest.mark.parametrize("slices", [1, 2, 4])
-@pytest.mark.parametrize("number", range(len(MATRIX_INSTRUCTIONS)))
-def test_lds_reads_and_writes_are_free_of_bank_conflicts(number, slices):
-    row = MATRIX_INSTRUCTIONS[number]
+@pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
+def test_lds_reads_and_writes_are_free_of_bank_conflicts(name, slices):
+    row = MATRIX_INSTRUCTIONS[name]
     arch = ARCHITECTURES[next(iter(row.fma_per_cu_clock))]
-    layout = MatrixEngine(arch, number, 2, 2, 1, 1, 1, slices).left
+    layout = MatrixEngine(arch, name, 2, 2, 1, 1, 1, slices).left
     banks, chunks = arch.lds_bytes_per_clock // 16, layout.depth // layout.chunk
 
     def conflicts(places):
@@ -96,9 +95,7 @@ def test_lds_reads_and_writes_are_free_of_bank_conflicts(number, slices):
             layout.index(as_index(line), as_index(chunk * layout.chunk)).offset
             for line, chunk in places
         }
-        return max(
-            Counter(address * itemsize(row.dtype) // 16 % banks for address in addresses).values()
-        )
+        return max(Counter(address // layout.chunk % banks for address in addresses).values())
 
     for first in range(0, chunks, 1 if row.repeats else row.parts):
         for lanes in cycles(row.wave_size, row):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
+from hwparams.dtypes import DTYPES
 from hwparams.products import find_product
 from strategies.kernels.functions import FUNCTIONS
 from strategies.tasks import reference
-from strategies.tasks.dtypes import DTYPES
 from strategies.tasks.expression import Const, Load, apply
 from strategies.tasks.index import Axis
 from strategies.tasks.task import Buffer, LoopNest, Task
@@ -98,4 +98,6 @@ def test_sixteen_bit_results_round_to_nearest_even(dtype):
     ties = np.float32([1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, np.nan, np.inf, -np.inf, 65519, 1e-6])
     values = np.concatenate([FLOATS, ties])
     result = on_the_chip(lambda x: x, values, dtype=dtype)
-    np.testing.assert_array_equal(result.astype("f"), values.astype(DTYPES[dtype]).astype("f"))
+    np.testing.assert_array_equal(
+        result.astype("f"), values.astype(DTYPES[dtype].numpy).astype("f")
+    )

@@ -49,7 +49,7 @@ def random_model(random, strategy):
 def dtypes_of(target, strategy):
     if strategy != "matrix":
         return list(TOLERANCES)
-    return sorted({row.dtype for row in instructions_of(find_product(target).arch)})
+    return sorted({row.operand_type.name for row in instructions_of(find_product(target).arch)})
 
 
 STRATEGIES = "tiled", "matrix", "winograd", "stem", "window", "loop-nest", "matvec", "attention"

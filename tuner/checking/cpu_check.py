@@ -3,8 +3,9 @@
 import numpy as np
 
 from hwparams.architectures import Architecture
+from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
-from strategies.tasks.dtypes import DTYPES, Array
+from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
 from tuner.checking.problems import Problem, pack_weight
 from tuner.compiler.binary import Binary, Compiled
@@ -71,7 +72,7 @@ def check_on_cpu(
     problem = Problem.of(task)
     memory = problem.inputs | {w.buffer.name: pack_weight(w, problem.inputs) for w in weights}
     written = task.output, *compiled.workspaces
-    memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype]) for buffer in written}
+    memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype].numpy) for buffer in written}
     launches = [_Launch(binary, arch, memory) for binary in compiled.kernels]
     is_small = task.flops <= WHOLE_GRID_FLOPS
     grids = [launch.everything for launch in launches] if is_small else _sample(launches)

@@ -4,7 +4,8 @@ from collections.abc import Collection
 
 import numpy as np
 
-from strategies.tasks.dtypes import DTYPES, Array, kind_of
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, kind_of
 from tuner.checking.uses import Role, Use
 
 MAX_PLAIN_INTEGER = 99
@@ -58,7 +59,7 @@ def _floats(random: np.random.Generator, uses: Collection[Use], size: int, scale
 def _integers(
     random: np.random.Generator, uses: Collection[Use], size: int, dtype: str, max_position: int
 ) -> Array:
-    roles, limits = {use.role for use in uses}, np.iinfo(DTYPES[dtype])
+    roles, limits = {use.role for use in uses}, np.iinfo(DTYPES[dtype].numpy)
     if Role.INDEX in roles:
         low, high = _shared_range(uses, Role.INDEX)
     elif all(use.role is Role.COMPARED for use in uses) and uses:
@@ -92,5 +93,5 @@ def draw(
     if dtype == "bool":
         return _mask(random, size)
     if kind_of(dtype) == "float32":
-        return _floats(random, uses, size, scale).astype(DTYPES[dtype], copy=False)
-    return _integers(random, uses, size, dtype, max_position).astype(DTYPES[dtype])
+        return _floats(random, uses, size, scale).astype(DTYPES[dtype].numpy, copy=False)
+    return _integers(random, uses, size, dtype, max_position).astype(DTYPES[dtype].numpy)

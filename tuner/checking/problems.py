@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from gfxtune_runtime.comparison import MASKED_BELOW, Expected
+from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
-from strategies.tasks.dtypes import DTYPES, Array, stored_as
+from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import Accumulator, Load, Op
 from strategies.tasks.node import Node
 from strategies.tasks.reference import Evaluation, evaluate
@@ -101,7 +102,7 @@ class Problem:
         expected = Expected(
             reference, tolerance, task.output.dtype, _hull(result, reference, tolerance)
         )
-        return Problem(inputs, expected, rounds_operands=DTYPES[task.precision].itemsize < 4)
+        return Problem(inputs, expected, rounds_operands=DTYPES[task.precision].bits < 32)
 
     def check(self, result: Array, only: Array | None = None) -> None:
         """Raises TrialError for a wrong result. `only` marks the elements that count."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from hwparams.dtypes import DTYPES
 from hwparams.gpu import Gpu
 from hwparams.validation import (
     Check,
@@ -12,7 +13,6 @@ from hwparams.validation import (
 )
 from strategies.interface import Knobs, Program
 from strategies.registry import STRATEGIES
-from strategies.tasks.dtypes import itemsize
 from strategies.tasks.task import Task
 from tuner.compiler import amdgpu, nvptx
 from tuner.compiler.binary import Compiled
@@ -47,7 +47,7 @@ def compile_candidate(task: Task, gpu: Gpu, strategy_name: str, knobs: Knobs) ->
         _enforce(schedule_checks(gpu.arch, *launch))
     program, packed = strategy.build(task, gpu, knobs), strategy.weights(task, gpu, knobs)
     own = (*program.workspaces, *(weight.buffer for weight in packed))
-    _enforce(size_check(buffer.size, itemsize(buffer.dtype)) for buffer in own)
+    _enforce(size_check(buffer.size, DTYPES[buffer.dtype].bits) for buffer in own)
     return compile_program(program, gpu)
 
 

@@ -30,7 +30,7 @@ class Schedule:
     latency_us: float | None
     measured: bool
     strategy: str
-    knobs: dict[str, int]
+    knobs: dict[str, int | str]
     kernels: list[KernelReport]
 
 

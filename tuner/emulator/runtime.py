@@ -11,7 +11,7 @@ from hwparams.matrix import MATRIX_INSTRUCTIONS, MatrixInstruction
 from tuner.compiler.llvm import host_machine, optimise
 
 LDS_ACCESS_BYTES = (2, 4, 8, 12, 16, 32)
-AMD_MATRIX_INSTRUCTIONS = [row for row in MATRIX_INSTRUCTIONS if "amdgcn" in row.intrinsic]
+AMD_MATRIX_INSTRUCTIONS = [row for row in MATRIX_INSTRUCTIONS.values() if "amdgcn" in row.intrinsic]
 MAILBOX_BYTES = 8192
 _compiling_runtime = threading.Lock()
 

@@ -188,7 +188,7 @@ class _Translator:
             raise _refuse(f"the intrinsic {name} as {self.arch.name}")
         number, row = rows[0]
         floats, words = f"<{row.width} x float>", f"<{row.width} x i32>"
-        flushes = self.arch.matrix_flushes_subnormals and row.dtype != "float32"
+        flushes = self.arch.matrix_flushes_subnormals and row.operand_type.name != "float32"
 
         def flushed(value: str, type_: str, smallest: float) -> str:
             if not flushes:
@@ -199,12 +199,12 @@ class _Translator:
             return self.emit(f"select {mask} {tiny}, {type_} zeroinitializer, {type_} {value}")
 
         def widened(operand: str) -> str:
-            if row.dtype == "bfloat16":
+            if row.operand_type.name == "bfloat16":
                 bits = self.emit(
                     f"shl {words} {self.emit(f'zext {operand} to {words}')}, splat (i32 16)"
                 )
                 return flushed(self.emit(f"bitcast {words} {bits} to {floats}"), floats, 2.0**-126)
-            conversion = "fpext" if row.dtype == "float16" else "bitcast"
+            conversion = "fpext" if row.operand_type.name == "float16" else "bitcast"
             return flushed(self.emit(f"{conversion} {operand} to {floats}"), floats, 2.0**-14)
 
         sums = f"<{row.sums} x float>"

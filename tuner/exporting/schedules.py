@@ -4,8 +4,10 @@ import hashlib
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from hwparams.products import PRODUCTS
+from logs.instruction_numbers import with_instruction_named
 from logs.records import Run, Trial
 from tuner.errors import InputError
 from tuner.frontend.kept import Kept
@@ -58,12 +60,18 @@ class Schedules:
         )
 
 
+def _knobs(written: dict[str, Any]) -> dict[str, int | str]:
+    return {
+        name: str(value) if name == "instruction" else int(value)
+        for name, value in with_instruction_named(written).items()
+    }
+
+
 def read_schedules(path: Path) -> Schedules:
     try:
         data = json.loads(path.read_bytes())
         winners = [
-            Trial(str(t["key"]), str(t["strategy"]), {k: int(v) for k, v in t["knobs"].items()})
-            for t in data["tasks"]
+            Trial(str(t["key"]), str(t["strategy"]), _knobs(t["knobs"])) for t in data["tasks"]
         ]
         shapes = data.get("shapes", {}).items()
         options = Options(

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from strategies.tasks.dtypes import DTYPES, Array
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array
 from strategies.tasks.expression import TRUE, Const, Load, Lookup, apply, both
 from strategies.tasks.index import Axis, ravel
 from strategies.tasks.node import Node
@@ -39,7 +40,7 @@ def tabulate(value: Node, axes: Sequence[Axis], dtype: str) -> Array:
     arrays = {repr(r.tensor): r.tensor.data.ravel() for r in reads if r.tensor.data is not None}
     loads = to_loads(value, lambda read: Load(repr(read.tensor), read.position, read.tensor.dtype))
     return evaluate(LoopNest(tuple(axes), loads, ravel(axes)), arrays).astype(
-        DTYPES[dtype], copy=False
+        DTYPES[dtype].numpy, copy=False
     )
 
 

@@ -10,7 +10,8 @@ import ml_dtypes
 import numpy as np
 
 from gfxtune_runtime.comparison import TIPPED_SHARE
-from strategies.tasks.dtypes import DTYPES, Array, stored_as
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import Load, Op
 from strategies.tasks.reference import Arithmetic, evaluate
 from strategies.tasks.task import OUTPUT, Task
@@ -94,7 +95,9 @@ class Step:
         def rounded(operand: Array) -> Array:
             operand = stored_as(operand, dtype).astype(np.float32, copy=False)
             if flushes_subnormals and dtype != "float32":
-                return np.where(np.abs(operand) < ml_dtypes.finfo(DTYPES[dtype]).tiny, 0, operand)
+                return np.where(
+                    np.abs(operand) < ml_dtypes.finfo(DTYPES[dtype].numpy).tiny, 0, operand
+                )
             return operand
 
         return Arithmetic(np.float32, rounded)

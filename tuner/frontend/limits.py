@@ -13,8 +13,8 @@ MAX_FILE_BYTES = 2**31 - 1
 """Protobuf's own limit; larger models keep their weights in other files."""
 
 
-def require_size(name: str, elements: int, element_bytes: int = 1) -> None:
-    if (check := size_check(elements, element_bytes)).broken:
+def require_size(name: str, elements: int, element_bits: int = 8) -> None:
+    if (check := size_check(elements, element_bits)).broken:
         name = name.partition("\0")[0]
         raise InputError(f"the tensor {name!r} has too many {check.message}")
 

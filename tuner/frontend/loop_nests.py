@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 from tvm import s_tir, tirx
 
-from strategies.tasks.dtypes import DTYPES, kind_of
+from hwparams.dtypes import DTYPES
 from strategies.tasks.expression import Const, Lookup, Reduce, apply, cast, within
 from strategies.tasks.index import Index, as_index
 from strategies.tasks.node import Node
@@ -28,6 +28,13 @@ def checked_dtype(dtype: Any) -> str:
     if str(dtype) not in DTYPES:
         raise UnsupportedError(f"the type {dtype}")
     return str(dtype)
+
+
+def _kind_of_literal(literal: Any) -> str:
+    """A literal may have a type that no buffer can, such as float64."""
+    if isinstance(literal, tirx.FloatImm):
+        return "float32"
+    return "bool" if str(literal.ty.dtype) == "bool" else "int64"
 
 
 def _index_arithmetic(name: str, a: Index, b: Index) -> Node | None:
@@ -100,7 +107,7 @@ class _Reader:
     def value(self, expr: Any) -> Node:
         name = type(expr).__name__
         if isinstance(expr, tirx.IntImm | tirx.FloatImm):
-            kind = kind_of(str(expr.ty.dtype))
+            kind = _kind_of_literal(expr)
             is_index = kind == "int64" and abs(expr.value) < 2**30
             return as_index(expr.value) if is_index else Const(expr.value, kind)
         if isinstance(expr, tvm.ir.TensorLoad):

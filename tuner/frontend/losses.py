@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 import ml_dtypes
 import numpy as np
 
-from strategies.tasks.dtypes import DTYPES, Array, kind_of, stored_as
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, kind_of, stored_as
 from strategies.tasks.reference import Arithmetic, evaluate
 from tuner.frontend.graph import Graph, Step
 from tuner.frontend.kept import Kept
@@ -47,7 +48,7 @@ def _of_product(graph: Graph, step: Step, size: float) -> Loss:
 
 def _largest_beyond(values: Array, dtype: str) -> float:
     """The largest finite magnitude, if it leaves `dtype` no headroom; else zero."""
-    limit = float(ml_dtypes.finfo(DTYPES[dtype]).max) / HEADROOM
+    limit = float(ml_dtypes.finfo(DTYPES[dtype].numpy).max) / HEADROOM
     values = values.astype(np.float32, copy=False)
     if values.min(initial=0) >= -limit and values.max(initial=0) <= limit:
         return 0
@@ -95,7 +96,7 @@ def _squared_error(result: Array, exact: Array) -> float:
 
 def _rounded_operands(graph: Graph, step: Step, squared_error: float) -> Loss:
     has_weights = any(name in step.constants for name in step.task.operands)
-    is_usual = squared_error <= float(ml_dtypes.finfo(DTYPES[step.task.precision]).eps) ** 2
+    is_usual = squared_error <= float(ml_dtypes.finfo(DTYPES[step.task.precision].numpy).eps) ** 2
     loss = _of_product(graph, step, squared_error / PRODUCT_COST)
     return replace(loss, is_last_resort=has_weights and is_usual)
 

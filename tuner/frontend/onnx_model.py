@@ -9,7 +9,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, inliner
 
-from strategies.tasks.dtypes import DTYPES
+from hwparams.dtypes import DTYPES
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.frontend.limits import MAX_FILE_BYTES, require_within_limits

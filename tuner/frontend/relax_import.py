@@ -16,7 +16,7 @@ import tvm
 from tvm import relax
 from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
-from strategies.tasks.dtypes import DTYPES
+from hwparams.dtypes import DTYPES
 from tuner.errors import InputError
 from tuner.frontend.constants import fold_constant
 from tuner.frontend.contractions import (
@@ -127,7 +127,9 @@ class _Walker:
             raise UnsupportedError("a value that is not a tensor")
         data = data.astype(np.float32) if data.dtype == np.float64 else data
         dtype = checked_dtype(data.dtype)
-        return Tensor(fresh_axes(data.shape), dtype, "constant", data=data.view(DTYPES[dtype]))
+        return Tensor(
+            fresh_axes(data.shape), dtype, "constant", data=data.view(DTYPES[dtype].numpy)
+        )
 
     def call(self, call: Any) -> Any:
         name = call.op.name
@@ -143,7 +145,7 @@ class _Walker:
         if name not in _CONTRACTIONS:
             raise UnsupportedError("a shape that depends on the input's values")
         left, right = map(self.value, call.args)
-        if "float" not in left.dtype:
+        if not DTYPES[left.dtype].is_float:
             raise UnsupportedError("integer inputs")
         if name == "relax.matmul":
             return matmul(left, right, _static_shape(call))
@@ -198,7 +200,9 @@ def import_model(
     for value, result in zip(model.graph.output, results, strict=True):
         _set_origin(result, value.name, source, layers)
         dtype = (
-            source.narrow.get(value.name, "float32") if "float" in result.dtype else result.dtype
+            source.narrow.get(value.name, "float32")
+            if DTYPES[result.dtype].is_float
+            else result.dtype
         )
         outputs.append(as_output(value.name, result, dtype))
     return inputs, outputs

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, pairwise
 
-from strategies.tasks.dtypes import Array, itemsize, kind_of
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, kind_of
 from strategies.tasks.expression import Accumulator, Const, Lookup, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
@@ -50,7 +51,7 @@ class Tensor:
     serial: int = field(default_factory=lambda: next(_serial))
 
     def __post_init__(self) -> None:
-        require_size(self.name or self.operator, self.size, itemsize(self.dtype))
+        require_size(self.name or self.operator, self.size, DTYPES[self.dtype].bits)
         self.strides = self.strides or dense_strides(self.shape)
 
     @property

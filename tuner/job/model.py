@@ -10,6 +10,7 @@ from pathlib import Path
 
 import onnx
 
+from hwparams.dtypes import PRECISIONS
 from hwparams.gpu import Gpu
 from logs.records import Run
 from strategies.tasks.reference import working_bytes
@@ -24,7 +25,7 @@ from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import lowered
 from tuner.frontend.source import source_of
 from tuner.frontend.verification import Verifier
-from tuner.job.options import DTYPE_NAMES, Options
+from tuner.job.options import Options
 from tuner.job.sample import Sample
 
 
@@ -55,7 +56,7 @@ class Model:
 
 
 def _shipped(imported: list[Graph], options: Options) -> list[Graph]:
-    dtype, kept = DTYPE_NAMES.get(options.dtype or ""), Kept.from_json(options.kept_in_fp32)
+    dtype, kept = PRECISIONS.get(options.dtype or ""), Kept.from_json(options.kept_in_fp32)
     graphs = [lowered(graph, dtype, kept) for graph in imported]
     steps = iter(with_distinct_names([step for graph in graphs for step in graph.steps]))
     return [replace(graph, steps=list(islice(steps, len(graph.steps)))) for graph in graphs]
@@ -99,7 +100,7 @@ def _checked(
     variants, source = bind_variants(model, options.variants, note), source_of(model)
     imported = [build_graph(source, shapes) for shapes in variants]
     _require_room(_shipped(imported, options), gpu)
-    dtype, kept = DTYPE_NAMES.get(options.dtype or ""), Kept.from_json(options.kept_in_fp32)
+    dtype, kept = PRECISIONS.get(options.dtype or ""), Kept.from_json(options.kept_in_fp32)
     verifier = Verifier(source, dtype, kept, note, gpu.arch.matrix_flushes_subnormals)
     if sample:
         _check_sample(verifier, imported, sample)

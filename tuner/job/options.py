@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from hwparams.dtypes import PRECISIONS
 from hwparams.gpu import Gpu
 from hwparams.products import UnknownGpuError, find_product
 from hwparams.report import default_index
@@ -14,7 +15,6 @@ from hwparams.rocminfo import read_rocminfo
 from logs.records import Budget
 from tuner.errors import InputError
 
-DTYPE_NAMES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 MAX_VARIANTS = 32
 
 
@@ -38,8 +38,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.target is not None and self.device is not None:
             raise InputError("give --target, to estimate, or --device, to measure, but not both")
-        if self.dtype not in (None, *DTYPE_NAMES):
-            raise InputError(f"unknown dtype {self.dtype!r}: choose {', '.join(DTYPE_NAMES)}")
+        if self.dtype not in (None, *PRECISIONS):
+            raise InputError(f"unknown dtype {self.dtype!r}: choose {', '.join(PRECISIONS)}")
         if self.seed < 0:
             raise InputError("the seed cannot be negative")
         counts = {name: len(shapes) for name, shapes in self.shapes.items() if len(shapes) != 1}

@@ -23,7 +23,7 @@ class TaskReport:
     latency_us: float | None
     roofline_us: float
     strategy: str | None
-    knobs: dict[str, int] | None
+    knobs: dict[str, int | str] | None
 
 
 @dataclass(frozen=True)

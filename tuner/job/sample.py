@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from strategies.tasks.dtypes import DTYPES, Array, kind_of
+from hwparams.dtypes import DTYPES
+from strategies.tasks.dtypes import Array, kind_of
 from tuner.arrays import read_arrays
 from tuner.errors import InputError
 from tuner.job.options import Options
@@ -31,7 +32,7 @@ def _as_array(name: str, value: Any) -> Array:
 def _converted(name: str, array: Array, dtype: str) -> Array:
     """Floats may be rounded, as from NumPy's default float64. Nothing else may change."""
     with np.errstate(all="ignore"):
-        converted = array.astype(DTYPES[dtype])
+        converted = array.astype(DTYPES[dtype].numpy)
     if kind_of(dtype) == "float32":
         changed = np.isfinite(array) & ~np.isfinite(converted)
     else:

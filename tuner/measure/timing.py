@@ -9,9 +9,10 @@ import numpy as np
 
 from gfxtune_runtime.driver import DriverError
 from gfxtune_runtime.stream import ALIGNMENT, Stream, Work, in_order
+from hwparams.dtypes import DTYPES
 from hwparams.occupancy import round_up
 from strategies.interface import PackedWeight
-from strategies.tasks.dtypes import DTYPES, Array
+from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
 from tuner.checking.problems import Problems, pack_weight
 from tuner.compiler.binary import Compiled
@@ -122,7 +123,7 @@ class Bench:
         before, result, after = np.split(self.results[:size], [_MARGIN_BYTES, size - _MARGIN_BYTES])
         if (before != _POISON).any() or (after != _POISON).any():
             raise TrialError("out-of-bounds", "a kernel wrote outside its output")
-        self.problems[task].check(result.view(DTYPES[task.output.dtype]))
+        self.problems[task].check(result.view(DTYPES[task.output.dtype].numpy))
 
     def _calibrate(self, launch: list[Work]) -> float:
         """What the events and the start of a graph add to a sample, however long it is."""

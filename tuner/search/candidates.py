@@ -8,12 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from hwparams.dtypes import DTYPES
 from hwparams.gpu import Gpu
+from hwparams.matrix import MATRIX_INSTRUCTIONS
 from hwparams.occupancy import register_limit
 from hwparams.validation import schedule_checks
+from logs.instruction_numbers import NUMBERED_INSTRUCTIONS
 from strategies.interface import Footprint, Knobs, keep, size_of
 from strategies.registry import STRATEGIES
-from strategies.tasks.dtypes import Array, itemsize
+from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
 from tuner.search.estimate import breakdown
 
@@ -26,7 +29,7 @@ long gets the GPU reset, and the desktop with it."""
 @dataclass(frozen=True)
 class Candidate:
     strategy: str
-    knobs: dict[str, int]
+    knobs: dict[str, int | str]
 
 
 @dataclass(frozen=True)
@@ -44,11 +47,19 @@ def _estimates_us(needs: Sequence[Footprint], gpu: Gpu) -> Array:
     return np.asarray(sum(breakdown(need, gpu).latency_us for need in needs) * (1 + cramped))
 
 
+def _instruction_feature(name: str) -> int:
+    """The models need a number. This one does not depend on the order of the table's rows."""
+    newer = sorted(MATRIX_INSTRUCTIONS.keys() - NUMBERED_INSTRUCTIONS)
+    return [*NUMBERED_INSTRUCTIONS, *newer].index(name)
+
+
 def _features(task: Task, gpu: Gpu, family: _Family) -> dict[str, Any]:
     needs = STRATEGIES[family.strategy].footprints(task, gpu, family.knobs)
     terms = [breakdown(need, gpu) for need in needs]
     main = int(np.argmax([np.mean(term.latency_us) for term in terms]))
     features = {f"knob.{name}": values for name, values in family.knobs.items()}
+    if "instruction" in family.knobs:
+        features["knob.instruction"] = _instruction_feature(family.knobs["instruction"])
     for record in (needs[main], terms[main]):
         for field in fields(record):
             value = getattr(record, field.name)
@@ -59,7 +70,7 @@ def _features(task: Task, gpu: Gpu, family: _Family) -> dict[str, Any]:
         "estimate_us": family.estimates_us,
         "kernels": sum(need.workgroups > 0 for need in needs),
         "task.flops": task.flops,
-        "task.element_bytes": itemsize(task.output.dtype),
+        "task.element_bytes": DTYPES[task.output.dtype].bits / 8,
         "task.inputs": len(task.inputs),
         **dict(zip(("task.batch", "task.rows", "task.columns", "task.depth"), sizes, strict=True)),
     }
@@ -105,8 +116,10 @@ class Candidates:
 
     def __getitem__(self, number: int) -> Candidate:
         which = int(np.searchsorted(self._starts, number, side="right")) - 1
-        family, row = self._families[which], number - self._starts[which]
-        return Candidate(family.strategy, {k: int(v) for k, v in keep(family.knobs, row).items()})
+        family = self._families[which]
+        chosen = keep(family.knobs, number - self._starts[which])
+        knobs = {name: v if isinstance(v, str) else int(v) for name, v in chosen.items()}
+        return Candidate(family.strategy, knobs)
 
     def number_of(self, candidate: Candidate) -> int | None:
         for family, start in zip(self._families, self._starts, strict=False):

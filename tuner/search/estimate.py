@@ -97,9 +97,8 @@ def roofline_us(task: Task, gpu: Gpu) -> float:
     """The cheapest algorithm at the GPU's peak arithmetic rate, or the bytes at peak bandwidth."""
     rates = [gpu.arch.fma_per_cu_clock]
     for dtype in {contraction.right.dtype for contraction in task.contractions}:
-        usable = [row for row in instructions_of(gpu.arch) if row.dtype == dtype]
         rates.append(rates[0] * 2 if gpu.arch.has_dot2 and dtype == "float16" else 0)
-        rates += [row.fma_per_cu_clock[gpu.arch.name] for row in usable]
+        rates += [row.fma_per_cu_clock[gpu.arch.name] for row in instructions_of(gpu.arch, dtype)]
     flops = task.flops / max(strategy.saving(task) for strategy in STRATEGIES.values())
     arithmetic_us = flops / (2 * max(rates) * gpu.compute_units * gpu.clock_mhz)
     return max(arithmetic_us, task.touched_bytes / (gpu.memory_gbps * 1e3))

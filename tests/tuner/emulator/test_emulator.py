@@ -168,7 +168,9 @@ def test_matrix_instructions_reproduce_the_recorded_results(row):
 
 def test_only_recorded_instructions_are_in_the_table():
     listed = {
-        (row.intrinsic, row.width) for row in MATRIX_INSTRUCTIONS if "amdgcn" in row.intrinsic
+        (row.intrinsic, row.width)
+        for row in MATRIX_INSTRUCTIONS.values()
+        if "amdgcn" in row.intrinsic
     }
     assert listed == {(row["intrinsic"], len(row["a"][0])) for row in RECORDED}
 
