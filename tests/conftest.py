@@ -25,9 +25,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# Under nohup, the commands would ignore SIGHUP too. They do not inherit a handler.
-if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
-    signal.signal(signal.SIGHUP, lambda number, frame: None)
+# In the background or under nohup, the commands would ignore these too. No handler is inherited.
+for ignorable in (signal.SIGHUP, signal.SIGINT):
+    if signal.getsignal(ignorable) == signal.SIG_IGN:
+        signal.signal(ignorable, lambda number, frame: None)
 
 
 def pytest_sessionfinish(session):

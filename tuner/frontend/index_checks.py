@@ -32,7 +32,9 @@ def _flag(site: Site, extents: Array) -> str:
     site = Site(named, site.opset, site.types, {}, site.add)
     indices = site.emit("Reshape", site.cast(site.input(1), np.int64), [-1, extents.size])
     is_low, is_high = site.emit("Less", indices, -extents), site.emit("Less", extents - 1, indices)
-    return site.emit("ReduceMax", site.cast(site.emit("Or", is_low, is_high), np.int32))
+    # Floats reduce in registers, where integers would go through LDS.
+    is_outside = site.cast(site.emit("Or", is_low, is_high), np.float32)
+    return site.cast(site.emit("ReduceMax", is_outside), np.int32)
 
 
 class IndexChecks:

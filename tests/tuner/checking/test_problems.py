@@ -36,7 +36,8 @@ def attention(masking, mask_shape=(1, 1, 1, 24), mask_type="int64"):
 
 
 def last_task(model, dtype=None):
-    return models.graph_of(model, dtype).steps[-1].task
+    graph = models.graph_of(model, dtype)
+    return next(step.task for step in graph.steps if step.output == graph.outputs["y"].buffer)
 
 
 def kernels_result(task, inputs):
