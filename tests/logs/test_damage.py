@@ -60,7 +60,11 @@ def test_the_error_names_the_log_and_the_column(log, tmp_path, column, damage):
     [
         ("runs.options", lambda options: {}, "options of run 1 lack dtype"),
         ("runs.options", lambda options: options | {"seed": "1"}, "seed has the wrong type"),
-        ("runs.options", lambda options: options | {"shapes": {"image": 3}}, "shapes has the wrong type"),
+        (
+            "runs.options",
+            lambda options: options | {"shapes": {"image": 3}},
+            "shapes has the wrong type",
+        ),
         ("runs.options", lambda options: options | {"colour": 1}, "colour"),
         ("runs.options", lambda options: options | {"kept_in_fp32": {"odd": []}}, "odd"),
         ("setups.gpu", lambda gpu: gpu | {"arch": "gfx90a"}, "GPU of run 1, arch"),

@@ -17,7 +17,7 @@ from strategies.tasks.dtypes import Array
 from tuner.checking.tolerances import MODEL_TOLERANCES, coarsest
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
-from tuner.frontend.example import example_inputs
+from tuner.frontend.example import example_inputs, examples_for_range
 from tuner.frontend.graph import Graph
 from tuner.frontend.judges import Judge
 from tuner.frontend.kept import Kept
@@ -92,15 +92,23 @@ class Verifier:
     def _run(self, graph: Graph, inputs: Mapping[str, Array], what: str) -> dict[str, Array]:
         """The outputs of what would ship, once nothing in it overflows."""
         while True:
-            shipped = lowered(graph, self.dtype, self.kept)
-            outputs, overflows = run_watching_range(shipped, inputs, self.flushes_subnormals)
-            before, self.kept = self.kept, self.kept | _remedy(overflows)
+            before = self.kept
+            outputs = self._keep_overflows(graph, inputs, what)
             if self.kept == before:
                 return outputs
+
+    def _keep_overflows(
+        self, graph: Graph, inputs: Mapping[str, Array], what: str
+    ) -> dict[str, Array]:
+        shipped = lowered(graph, self.dtype, self.kept)
+        outputs, overflows = run_watching_range(shipped, inputs, self.flushes_subnormals)
+        if overflows:
+            self.kept |= _remedy(overflows)
             largest = max(loss.size for loss in overflows)
             self.note(
                 f"kept in fp32, since values reach {largest:.3g} on {what}: {_listed(overflows)}"
             )
+        return outputs
 
     def _note_if_unchecked(self, outputs: Mapping[str, Array], what: str) -> None:
         for name, output in outputs.items():
@@ -115,8 +123,11 @@ class Verifier:
         InputError if no precision makes it right."""
         inputs = example_inputs(graph) if sample is None else sample
         what = "seeded inputs" if sample is None else "the sample"
-        tolerance = coarsest(MODEL_TOLERANCES, lowered(graph, self.dtype).dtypes)
-        tolerance = max(tolerance * MARGIN, MODEL_TOLERANCES[WIDE])
+        dtypes = lowered(graph, self.dtype).dtypes
+        tolerance = max(coarsest(MODEL_TOLERANCES, dtypes) * MARGIN, MODEL_TOLERANCES[WIDE])
+        if sample is None and "float16" in dtypes:
+            for seed in range(1, examples_for_range(graph)):
+                self._keep_overflows(graph, example_inputs(graph, seed), what)
         judge, outliers = Judge(self.source, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
         if not judge.objection(outputs, tolerance, outliers):

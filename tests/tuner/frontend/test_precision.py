@@ -151,6 +151,19 @@ def test_what_overflows_or_loses_too_much_stays_in_fp32_by_itself(scales, form, 
     assert graph.steps[-1].task.precision != "float32" or "1e-08" in str(scales)
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 200])
+@pytest.mark.parametrize("special", [0, 1, 2, 3, 29_999])
+def test_an_overflow_on_one_special_token_is_found(special, tokens):
+    table = normal(30_000, 8)
+    table[special] *= 300
+    weights = {"table": table, "w": normal(8, 8, scale=300), "v": normal(8, 8, scale=1e-3, seed=1)}
+    inputs = {"ids": np.full((1, tokens), special)}
+    body = "e = Gather(table, ids) a = MatMul(e, w) y = MatMul(a, v)"
+    model = parsed(body, inputs, weights)
+    results = verified_graph(model, "float16").evaluate(inputs)
+    models.assert_close(results, models.onnx_runtime(model, inputs), 1e-2)
+
+
 def test_a_16_bit_input_that_must_be_multiplied_in_fp32_is_widened():
     body = "a = Mul(x, big) b = MatMul(a, z) y = Div(b, big)"
     inputs = {"x": normal(16, 16, scale=30), "z": normal(16, 16, seed=1)}
