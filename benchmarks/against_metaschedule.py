@@ -23,8 +23,8 @@ from tvm.s_tir import meta_schedule
 
 import tuner
 from benchmarks.layers import Layer, layer_model
+from gfxtune_runtime.bundle import Bundle
 from gfxtune_runtime.gpu_model import GpuModel
-from gfxtune_runtime.manifest import Bundle
 from gfxtune_runtime.stream import Stream, Work
 
 LAYERS: dict[str, Layer] = {
@@ -90,8 +90,9 @@ def our_winners(seconds: float, scratch: Path) -> tuple[GpuModel, list[float], i
     onnx.save(layer_model(list(LAYERS.values()), "float32"), path)
     tuner.tune(path, device="cuda:0", time_s=seconds, log=log)
     report = tuner.export(scratch / "bundle", log=log)
-    model = GpuModel(Bundle(scratch / "bundle"), "cuda:0")
-    owners = list(zip(model.manifest.launches, model.launches, strict=True))
+    model = GpuModel([Bundle(scratch / "bundle")], "cuda:0")
+    (variant,) = model.variants
+    owners = list(zip(model.manifest.launches, variant.launches, strict=True))
     latencies = [
         launch_us(model.stream, [work for launch, work in owners if launch.task == task.name])
         for task in report.tasks

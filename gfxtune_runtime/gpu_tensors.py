@@ -3,48 +3,61 @@
 Only what the index checks need is copied to the host, to be looked at before the next call.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from gfxtune_runtime.arena import KERNEL_ALIGNMENT
 from gfxtune_runtime.errors import InputError
+from gfxtune_runtime.gpu_variant import GpuVariant
 from gfxtune_runtime.hip import loaded_libraries
 from gfxtune_runtime.manifest import IndexCheckEntry, require_in_range
-
-if TYPE_CHECKING:
-    from gfxtune_runtime.gpu_model import GpuModel
+from gfxtune_runtime.memory import DEADLINE_S
+from gfxtune_runtime.stream import Work
 
 _DLPACK_GPUS = 2, 10  # kDLCUDA, kDLROCM
-_ALIGNMENT = 16
+
+_Step = Callable[[Mapping[str, int]], Work]
+"""Some of a call's launches, given the addresses of its tensors."""
 
 
 def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__dlpack_device__") and value.__dlpack_device__()[0] in _DLPACK_GPUS
 
 
+def _wherever_tensors_lie(work: Work) -> _Step:
+    return lambda _: work
+
+
+def _steps_of(variant: GpuVariant) -> list[_Step]:
+    """Kernels that touch no input or output keep their arguments, and so can stay graphs."""
+    ports = {*variant.manifest.inputs, *variant.manifest.outputs}
+    steps: list[_Step] = []
+    for is_fixed, run in groupby(variant.manifest.launches, lambda x: ports.isdisjoint(x.args)):
+        if is_fixed:
+            graph = variant.stream.graph([variant.launcher(launch, {}) for launch in run])
+            steps.append(_wherever_tensors_lie(graph))
+        else:
+            steps += [partial(variant.launcher, launch) for launch in run]
+    return steps
+
+
 class TensorCall:
-    def __init__(self, model: "GpuModel") -> None:
+    def __init__(self, variant: GpuVariant) -> None:
         try:
             import torch
         except ImportError as error:
             raise InputError("inputs that are on the GPU need PyTorch") from error
         if len(loaded_libraries()) > 1:
             raise InputError("PyTorch has a HIP library of its own: import it before `tuner.load`")
-        self._torch, self._manifest, self._index = torch, model.manifest, model.device.index
-        self._stream = torch.cuda.ExternalStream(model.stream.handle, self._index)
-        self._model, self._downloaded = model, model.stream.event()
-        self._is_unchecked = False
-        # Kernels that touch no input or output keep their arguments, and so can stay graphs.
-        ports, self._steps = {*model.manifest.inputs, *model.manifest.outputs}, list[Any]()
-        pairs = zip(model.manifest.launches, model.launches, strict=True)
-        for is_fixed, run in groupby(pairs, key=lambda pair: ports.isdisjoint(pair[0].args)):
-            if is_fixed:
-                graph = model.stream.graph([work for _, work in run])
-                self._steps.append(lambda _, graph=graph: graph)
-            else:
-                self._steps += [
-                    lambda moved, x=launch: model.launcher(x, moved) for launch, _ in run
-                ]
+        self._torch = torch
+        self._variant = variant
+        self._manifest = variant.manifest
+        self._index = variant.stream.index
+        self._stream = torch.cuda.ExternalStream(variant.stream.handle, self._index)
+        self._downloaded = variant.stream.event()
+        self._steps = _steps_of(variant)
 
     def _checked(self, name: str, value: Any) -> Any:
         if not is_on_gpu(value) or value.__dlpack_device__()[1] != self._index:
@@ -52,29 +65,26 @@ class TensorCall:
         is_torch = isinstance(value, self._torch.Tensor)
         tensor = value.detach() if is_torch else self._torch.from_dlpack(value)
         self._manifest.check_input(name, str(tensor.dtype).removeprefix("torch."), tensor.shape)
-        if tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT == 0:
+        if tensor.is_contiguous() and tensor.data_ptr() % KERNEL_ALIGNMENT == 0:
             return tensor
         return tensor.clone(memory_format=self._torch.contiguous_format)
 
     def _download(self, checks: Sequence[IndexCheckEntry], moved: Mapping[str, int]) -> None:
         if not checks:
             return
-        model = self._model
+        variant = self._variant
         for name in {check.buffer for check in checks}:
-            address = moved.get(name, model.addresses[name])
-            model.stream.download(model.host_arrays[name], address)()
-        model.stream.record(self._downloaded)
-        self._is_unchecked = True
+            address = moved.get(name, variant.addresses[name])
+            variant.stream.download(variant.host_arrays[name], address)()
+        variant.stream.record(self._downloaded)
 
-    def check_indices(self, deadline_s: float) -> None:
-        """Those of the latest call, if they have not been checked yet."""
-        if self._is_unchecked:
-            stream = self._model.stream
-            stream.driver.select(self._index)
-            stream.wait_for(self._downloaded, deadline_s)
-            self._is_unchecked = False
-            preface = "the results of the previous call are wrong: "
-            require_in_range(self._manifest.index_checks, self._model.host_arrays, preface)
+    def check_indices(self) -> None:
+        """Those of the latest call, before any other call uses the host's arrays."""
+        stream = self._variant.stream
+        stream.driver.select(self._index)
+        stream.wait_for(self._downloaded, DEADLINE_S)
+        preface = "the results of the previous call are wrong: "
+        require_in_range(self._manifest.index_checks, self._variant.host_arrays, preface)
 
     def __call__(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         torch, manifest = self._torch, self._manifest

@@ -1,27 +1,24 @@
-"""manifest.json: all that a program needs to run a bundle. It may come from a stranger."""
+"""manifest.json: all that a program needs to run a bundle."""
 
-import hashlib
-import io
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile
 
 import numpy as np
 
 from gfxtune_runtime.comparison import TIPPED_SHARE
 from gfxtune_runtime.dtypes import DTYPES, Array
 from gfxtune_runtime.errors import InputError
-from gfxtune_runtime.weights import read_tensors
 
 FORMAT = 2
 MANIFEST = "manifest.json"
-_MALFORMED = ValueError, TypeError, LookupError, AttributeError, RecursionError
+WEIGHTS = "weights.safetensors"
+SHARED_WEIGHTS = f"../{WEIGHTS}"
+"""How the manifests of a bundle of several shapes name the one file above their folders."""
+ROLES = "input", "output", "weight", "intermediate"
 
 
 @dataclass(frozen=True)
@@ -29,7 +26,7 @@ class BufferEntry:
     dtype: str
     shape: list[int]
     role: str
-    """input, output, weight or intermediate"""
+    """One of ROLES."""
 
     @property
     def bytes(self) -> int:
@@ -82,6 +79,14 @@ class IndexCheckEntry:
 
 
 @dataclass(frozen=True)
+class Arena:
+    """One allocation for all buffers but the weights, which several shapes may share."""
+
+    bytes: int
+    offsets: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     arch: str
@@ -94,6 +99,7 @@ class Manifest:
     outputs: list[str]
     buffers: dict[str, BufferEntry]
     launches: list[Launch]
+    arena: Arena
     weights: str
     weights_crc32: list[int] | None
     """Of each part of that file. Format 1 has none."""
@@ -116,6 +122,18 @@ class Manifest:
     @cached_property
     def computed_checks(self) -> list[IndexCheckEntry]:
         return [check for check in self.index_checks if check.buffer not in self.inputs]
+
+    @cached_property
+    def results(self) -> list[str]:
+        """The buffers that the host reads after the launches."""
+        return [*self.outputs, *(check.buffer for check in self.computed_checks)]
+
+    @cached_property
+    def used_weights(self) -> dict[str, BufferEntry]:
+        """`buffers` also has those in the file that only other shapes use."""
+        used = {name for launch in self.launches for name in launch.args}
+        entries = self.buffers.items()
+        return {name: entry for name, entry in entries if entry.role == "weight" and name in used}
 
     def check_names(self, arrays: Mapping[str, Any]) -> None:
         if arrays.keys() != set(self.inputs):
@@ -146,133 +164,3 @@ def require_in_range(
     for check in checks:
         if complaint := check.complaint(contents[check.buffer]):
             raise InputError(preface + complaint)
-
-
-def _require(condition: object, what: str) -> None:
-    if not condition:
-        raise ValueError(what)
-
-
-def _from_format_1(data: dict[str, Any]) -> dict[str, Any]:
-    """It names a kernel that signalled the end of a call, and has nothing to check against."""
-    kept = {key: value for key, value in data.items() if key != "signal"}
-    return kept | {"weights_crc32": None, "index_checks": []}
-
-
-def _validate_index_checks(manifest: Manifest) -> None:
-    filled = {*manifest.inputs, *(launch.writes for launch in manifest.launches)}
-    for check in manifest.index_checks:
-        what = f"the index check of {check.buffer!r}"
-        _require(check.buffer in filled, f"{what} is of no input, nor of what a launch writes")
-        are_numbers = all(type(number) is int for number in (check.low, check.high, check.extent))
-        _require(are_numbers, f"{what} has no valid range")
-        _require(set(check.inputs) <= set(manifest.inputs), f"{what} names an unknown input")
-
-
-def _parse(data: dict[str, Any]) -> Manifest:
-    if data["format"] == 1:
-        data = _from_format_1(data)
-    else:
-        _require(type(data["weights_crc32"]) is list, "it has no checksums of the weights")
-    records: dict[str, Any] = {
-        "buffers": {name: BufferEntry(**entry) for name, entry in data["buffers"].items()},
-        "launches": [Launch(**launch) for launch in data["launches"]],
-        "index_checks": [IndexCheckEntry(**check) for check in data["index_checks"]],
-    }
-    manifest = Manifest(**data | records)
-    for name, entry in manifest.buffers.items():
-        sized = all(type(extent) is int and extent >= 0 for extent in entry.shape)
-        _require(entry.dtype in DTYPES and sized, f"the buffer {name!r} has no valid type or shape")
-    for launch in manifest.launches:
-        for sizes in (launch.grid, launch.block):
-            is_line = type(sizes[0]) is int and 0 < sizes[0] < 2**32 and sizes[1:] == [1, 1]
-            _require(is_line, f"{sizes} is not a launch size")
-        _require(launch.writes in launch.args, f"{launch.task} writes no argument")
-    used = {name for launch in manifest.launches for name in launch.args}
-    unknown = used.union(manifest.inputs, manifest.outputs) - set(manifest.buffers)
-    _require(not unknown, f"it does not declare {', '.join(sorted(unknown))}")
-    _validate_index_checks(manifest)
-    for share in (manifest.tolerance, manifest.outliers):
-        _require(0 <= share < 1, f"{share} is no tolerance")
-    files = [manifest.weights, manifest.self_check, *manifest.files.keys()]
-    files += [name for x in manifest.launches for name in (x.code_object, x.llvm_ir or "")]
-    _require(all(type(name) is str and "\0" not in name for name in files), "a name is not text")
-    return manifest
-
-
-def _reason(error: Exception) -> str:
-    return f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-
-
-@contextmanager
-def _reading(folder: Path) -> Iterator[dict[str, Any]]:
-    try:
-        data = json.loads(_inside(folder, MANIFEST).read_bytes())
-        version = data["format"]
-        is_known = version in range(1, FORMAT + 1)
-        _require(is_known, f"it has format {version}, and this gfxtune reads 1 to {FORMAT}")
-        yield data
-    except InputError:
-        raise
-    except _MALFORMED as error:
-        raise InputError(f"cannot read {folder / MANIFEST}: {_reason(error)}") from error
-
-
-def _inside(folder: Path, name: str) -> Path:
-    path = (folder / name).resolve()
-    if not path.is_relative_to(folder.resolve()):
-        raise InputError(f"the bundle {folder} names a file outside itself: {name}")
-    if not path.is_file():
-        raise InputError(f"{folder} is not a whole bundle: it lacks its file {name}")
-    return path
-
-
-def variants_of(folder: Path) -> list["Bundle"]:
-    """A bundle for each set of input shapes."""
-    with _reading(folder) as data:
-        names = data.get("variants", ["."])
-        _require(names, "it has no variants")
-        for name in names:
-            _inside(folder, f"{name}/{MANIFEST}")
-        return [Bundle(folder / name) for name in names]
-
-
-class Bundle:
-    """A bundle's folder for one set of input shapes, opened for reading."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        with _reading(folder) as data:
-            if "variants" in data:
-                choices = ", ".join(str(folder / name) for name in data["variants"])
-                raise InputError(f"{folder} holds several sets of shapes: choose {choices}")
-            self.manifest = _parse(data)
-
-    def read(self, name: str) -> bytes:
-        content = _inside(self.folder, name).read_bytes()
-        if hashlib.sha256(content).hexdigest() != self.manifest.files.get(name):
-            raise InputError(f"{name} in {self.folder} is not the file that was exported")
-        return content
-
-    def self_check(self) -> tuple[dict[str, Array], dict[str, Array]]:
-        """Seeded inputs, and the outputs that they should give."""
-        manifest, content = self.manifest, self.read(self.manifest.self_check)
-        with self._refusing(manifest.self_check), np.load(io.BytesIO(content)) as stored:
-            names = zip([*manifest.inputs, *manifest.outputs], stored.values(), strict=True)
-            arrays = {name: manifest.buffers[name].view(raw) for name, raw in names}
-        return {n: arrays[n] for n in manifest.inputs}, {n: arrays[n] for n in manifest.outputs}
-
-    def weights(self) -> dict[str, Array]:
-        manifest, path = self.manifest, _inside(self.folder, self.manifest.weights)
-        with self._refusing(manifest.weights):
-            stored = read_tensors(path, manifest.weights_crc32)
-            entries = manifest.buffers.items()
-            return {name: e.view(stored[name]) for name, e in entries if e.role == "weight"}
-
-    @contextmanager
-    def _refusing(self, name: str) -> Iterator[None]:
-        try:
-            yield
-        except (*_MALFORMED, BadZipFile, EOFError) as error:
-            what = f"{self.folder / name} is damaged, or not this bundle's"
-            raise InputError(f"{what}: {_reason(error)}") from error

@@ -1,48 +1,42 @@
-"""A loaded bundle of several sets of input shapes."""
+"""Chooses among a bundle's variants, of which there is one for each set of input shapes."""
 
-from collections.abc import Sequence
-from contextlib import ExitStack
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, Protocol, TypeVar
 
 from gfxtune_runtime.errors import InputError
 from gfxtune_runtime.manifest import Manifest
 
 
-class Model(Protocol):
-    """A loaded bundle of one set of input shapes."""
-
+class _HasManifest(Protocol):
     manifest: Manifest
 
-    def __call__(self, /, **inputs: Any) -> dict[str, Any]: ...
 
-    def check_previous_call(self) -> None:
-        """Raises the error of a call that returned before its indices were checked."""
-
-    def close(self) -> None: ...
+_Variant = TypeVar("_Variant", bound=_HasManifest)
 
 
-class Variants:
-    """Called like one model; the inputs' shapes choose which runs."""
-
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.models, self.manifest = models, models[0].manifest
+class Variants(Generic[_Variant]):
+    def __init__(self, variants: Sequence[_Variant]) -> None:
+        self._all = variants
+        self._first = variants[0].manifest
         self._by_shapes = {
-            tuple(tuple(model.manifest.buffers[n].shape) for n in self.manifest.inputs): model
-            for model in models
+            tuple(tuple(each.manifest.buffers[name].shape) for name in self._first.inputs): each
+            for each in variants
         }
 
-    def __call__(self, /, **inputs: Any) -> dict[str, Any]:
-        for model in self.models:
-            model.check_previous_call()
-        self.manifest.check_names(inputs)
-        shapes = tuple(tuple(getattr(inputs[name], "shape", ())) for name in self.manifest.inputs)
+    def __iter__(self) -> Iterator[_Variant]:
+        return iter(self._all)
+
+    def taking(self, inputs: Mapping[str, Any]) -> _Variant:
+        """The one for these inputs. A sole one is left to say itself what is wrong with them."""
+        if len(self._all) == 1:
+            return self._all[0]
+        self._first.check_names(inputs)
+        names = self._first.inputs
+        shapes = tuple(tuple(getattr(inputs[name], "shape", ())) for name in names)
         if shapes not in self._by_shapes:
             known = " or ".join(", ".join(map(str, each)) for each in self._by_shapes)
-            names, given = ", ".join(self.manifest.inputs), ", ".join(map(str, shapes))
-            raise InputError(f"the bundle takes {names} as {known}, but was given {given}")
-        return self._by_shapes[shapes](**inputs)
-
-    def close(self) -> None:
-        with ExitStack() as all_of_them:
-            for model in self.models:
-                all_of_them.callback(model.close)
+            given = ", ".join(map(str, shapes))
+            raise InputError(
+                f"the bundle takes {', '.join(names)} as {known}, but was given {given}"
+            )
+        return self._by_shapes[shapes]

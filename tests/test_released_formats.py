@@ -75,6 +75,22 @@ def test_its_bundle_runs_on_a_gpu(old, rocm):
     models.assert_close(dict(np.load(old.folder / "out.npz")), models.onnx_runtime(model, inputs))
 
 
+def test_each_shape_of_a_released_bundle_runs_with_its_own_weights(gfxtune, rocm):
+    archive = ROOT / "tests/data/released/bundles/several-shapes.tar.xz"
+    shutil.unpack_archive(archive, gfxtune.folder, filter="data")
+    on_cpu = tuner.load(gfxtune.folder / "bundle", cpu=True)
+    for batch in (1, 3):
+        model = models.small_network(batch)
+        models.assert_close(
+            on_cpu(**(inputs := models.random_inputs(model))), models.onnx_runtime(model, inputs)
+        )
+    np.savez(gfxtune.folder / "in.npz", **inputs)
+    gfxtune.with_gpu(rocm[6])("run", "bundle", "--inputs", "in.npz", "--outputs", "out.npz")
+    models.assert_close(
+        dict(np.load(gfxtune.folder / "out.npz")), models.onnx_runtime(model, inputs)
+    )
+
+
 def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):
     shutil.unpack_archive(SAMPLES[0], tmp_path, filter="data")
     before = structure(tmp_path / "gfxtune.db")

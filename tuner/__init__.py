@@ -16,7 +16,6 @@ from tuner.job.listener import Listener
 
 if TYPE_CHECKING:
     from gfxtune_runtime.gpu_model import GpuModel
-    from gfxtune_runtime.variants import Variants
     from logs.merging import Merged
     from logs.pruning import Pruned
     from logs.records import CurvePoint
@@ -175,15 +174,16 @@ def prune(*, log: StrPath = DEFAULT_LOG) -> Pruned:
 
 def load(
     folder: StrPath, *, device: str | int | None = None, cpu: bool = False
-) -> GpuModel | CpuModel | Variants:
+) -> GpuModel | CpuModel:
     """A bundle as a function from named arrays to named arrays."""
     if not cpu:
         return gfxtune_runtime.load(folder, device=device)
     if device is not None:
         raise InputError("give a device, or ask for the CPU, but not both")
-    from tuner.emulator.cpu_model import load_on_cpu
+    from gfxtune_runtime.bundle import variants_of
+    from tuner.emulator.cpu_model import CpuModel
 
-    return load_on_cpu(Path(folder))
+    return CpuModel(variants_of(Path(folder)))
 
 
 def bench(
@@ -197,8 +197,8 @@ def bench(
 ) -> Benchmark:
     """A bundle's latency on a GPU. `trace` names a file for each kernel's share, for Perfetto.
     `against` names a library to time on `model`, which is by default that of the latest run."""
+    from gfxtune_runtime.bundle import Bundle
     from gfxtune_runtime.gpu_model import GpuModel
-    from gfxtune_runtime.manifest import Bundle
     from tuner.benching.latency import bench
     from tuner.benching.trace import write_trace
     from tuner.measure.exclusion import sole_use
@@ -208,7 +208,7 @@ def bench(
         from tuner.peers.comparison import job_for, time_peer
 
         job = job_for(against, bundle, None if model is None else str(model), log)
-    loaded = GpuModel(bundle, None if device is None else str(device))
+    loaded = GpuModel([bundle], None if device is None else str(device))
     with sole_use(loaded.device):
         with closing(loaded):
             result = bench(loaded)

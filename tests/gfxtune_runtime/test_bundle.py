@@ -1,6 +1,5 @@
 import json
 import shutil
-from itertools import combinations
 
 import numpy as np
 import pytest
@@ -8,8 +7,6 @@ from safetensors.numpy import load_file
 
 import tuner
 from benchmarks.assembly import Assembly, declared
-from gfxtune_runtime.arena import plan_arena
-from gfxtune_runtime.manifest import Bundle
 from tests import models
 from tuner.errors import InputError
 from tuner.exporting.folder import replacing
@@ -31,6 +28,10 @@ def edit(bundle, change):
 def with_check(**changes):
     check = {"buffer": "image", "low": 0, "high": 9, "inputs": ["image"], "layer": "", "extent": 10}
     return lambda manifest: manifest.update(index_checks=[check | changes])
+
+
+def with_offsets(**offsets):
+    return lambda manifest: manifest["arena"]["offsets"].update(offsets)
 
 
 def moved_out_and_linked(file):
@@ -105,6 +106,16 @@ def test_other_inputs_are_refused(bundle, inputs, message):
         (lambda b: edit(b, lambda m: m.update(weights="/etc/passwd")), "outside itself"),
         (lambda b: edit(b, lambda m: m.update(weights=7)), "not text"),
         (lambda b: edit(b, lambda m: m.update(variants=["../bundle/.."])), "outside itself"),
+        (lambda b: edit(b, lambda m: m.pop("arena")), "lacks 'arena'"),
+        (lambda b: edit(b, lambda m: m["arena"].update(bytes=64)), "outside the arena of 64"),
+        (lambda b: edit(b, lambda m: m["arena"].update(bytes="all")), "no size of an arena"),
+        (lambda b: edit(b, with_offsets(image=-256)), "outside the arena"),
+        (lambda b: edit(b, with_offsets(image=4)), "multiple of 16"),
+        (lambda b: edit(b, with_offsets(image=None)), "'image' has no offset"),
+        (lambda b: edit(b, with_offsets(logits=16)), "'logits'.* overlaps 'image'"),
+        (lambda b: edit(b, with_offsets(weight0=0)), "offset for 'weight0'"),
+        (lambda b: edit(b, lambda m: m["buffers"]["image"].update(role="weight")), "the role"),
+        (lambda b: edit(b, lambda m: m["buffers"]["weight0"].update(shape=[1])), "bytes, not 4"),
         (lambda b: moved_out_and_linked(b / "weights.safetensors"), "outside itself"),
         (lambda b: (b / "weights.safetensors").write_bytes(b"short"), "damaged"),
         (lambda b: next(b.glob("conv*.ll")).write_text(""), "not the file that was exported"),
@@ -117,31 +128,18 @@ def test_a_damaged_bundle_is_refused(bundle, damage, message):
         tuner.load(bundle, cpu=True)
 
 
-def test_buffers_are_reused_but_never_while_they_are_needed(bundle):
-    manifest = Bundle(bundle).manifest
-    offsets = plan_arena(manifest).offsets
-    uses = {
-        name: [n for n, x in enumerate(manifest.launches) if name in x.args] for name in offsets
-    }
-    shared = [
-        (a, b)
-        for a, b in combinations(sorted(offsets, key=offsets.get), 2)
-        if offsets[b] < offsets[a] + manifest.buffers[a].bytes
-    ]
-    assert shared
-    for a, b in shared:
-        assert manifest.buffers[a].role == manifest.buffers[b].role == "intermediate"
-        assert uses[a][-1] < uses[b][0] or uses[b][-1] < uses[a][0]
+def test_the_runtime_follows_any_valid_plan(gfxtune, rocm, bundle):
+    def mirror(manifest):
+        arena = manifest["arena"]
+        for name, offset in arena["offsets"].items():
+            size = 4 * int(np.prod(manifest["buffers"][name]["shape"]))
+            arena["offsets"][name] = (arena["bytes"] - offset - size) // 16 * 16
 
-
-def test_a_checked_intermediate_is_never_reused_and_is_copied_with_the_outputs(bundle):
-    flag = Bundle(bundle).manifest.launches[0].writes
-    edit(bundle, with_check(buffer=flag))
-    manifest = Bundle(bundle).manifest
-    arena = plan_arena(manifest)
-    copied = {name: start for name, start in arena.offsets.items() if start in arena.outputs}
-    assert set(copied) == {"logits", flag} and len(set(copied.values())) == 2
-    assert copied[flag] + manifest.buffers[flag].bytes <= arena.outputs.stop
+    edit(bundle, mirror)
+    np.savez(gfxtune.folder / "in.npz", **(inputs := models.random_inputs(MODEL)))
+    gfxtune.with_gpu(rocm[6])("run", "bundle", "--inputs", "in.npz", "--outputs", "out.npz")
+    reference = models.onnx_runtime(MODEL, inputs)
+    models.assert_close(dict(np.load(gfxtune.folder / "out.npz")), reference)
 
 
 def test_a_failed_export_leaves_the_old_bundle(bundle):

@@ -211,7 +211,7 @@ def test_short_kernels_are_not_timed_at_the_pace_of_a_slow_host(gfxtune, rocm, m
 
 def test_a_gpu_that_never_finishes_is_an_error_and_is_not_waited_for_again(gfxtune, rocm, tuned):
     shutil.copytree(tuned.folder / "bundle", gfxtune.folder / "bundle")
-    script = "import tuner.cli, gfxtune_runtime.gpu_model as r; r.DEADLINE_S = .1; tuner.cli.main()"
+    script = "import tuner.cli, gfxtune_runtime.memory as m; m.DEADLINE_S = 0.1; tuner.cli.main()"
     gfxtune.with_gpu(rocm[6], stuck=True)
     done = gfxtune("-c", script, "bench", "bundle", python=True, status=1)
     assert "has not finished after 0.1 s" in done.stderr

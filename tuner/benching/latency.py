@@ -35,8 +35,9 @@ class Benchmark:
 
 
 def bench(model: GpuModel) -> Benchmark:
-    manifest, stream = model.manifest, model.stream
-    inputs, _ = model.bundle.self_check()
+    """Of a model with one set of shapes."""
+    (variant,) = model.variants
+    inputs, _ = variant.bundle.self_check()
 
     def call_us() -> float:
         started = time.perf_counter()
@@ -46,7 +47,7 @@ def bench(model: GpuModel) -> Benchmark:
     samples = int(np.clip(BUDGET_S * 1e6 / call_us(), MIN_SAMPLES, MAX_SAMPLES))
     calls_us = [call_us() for _ in range(samples)]
     low, middle, high = np.percentile(
-        stream.time_us(model.kernels, model.kernels, samples), [10, 50, 90]
+        model.stream.time_us(variant.kernels, variant.kernels, samples), [10, 50, 90]
     )
     return Benchmark(
         gpu=model.device.name,
@@ -56,6 +57,6 @@ def bench(model: GpuModel) -> Benchmark:
         p10_us=float(low),
         p90_us=float(high),
         call_us=float(np.median(calls_us)),
-        launches=len(manifest.launches),
-        graph=model.uses_graph,
+        launches=len(variant.launches),
+        graph=variant.uses_graph,
     )

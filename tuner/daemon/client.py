@@ -148,7 +148,7 @@ class Client:
         return self._ask(dict[str, Any], path)
 
     def export(self, folder: StrPath, *, run: int | None = None) -> Report:
-        from gfxtune_runtime.manifest import variants_of
+        from gfxtune_runtime.bundle import variants_of
         from tuner.exporting.folder import refuse_foreign_folder, replacing
 
         refuse_foreign_folder(Path(folder))

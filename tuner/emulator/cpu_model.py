@@ -1,52 +1,48 @@
 """Runs a bundle's AMD kernels on the CPU, with every access checked."""
 
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
-from gfxtune_runtime.arena import plan_arena
-from gfxtune_runtime.manifest import Bundle, Launch, require_in_range, variants_of
+from gfxtune_runtime.arena import span_of
+from gfxtune_runtime.bundle import Bundle, by_weights_file, read_weights
+from gfxtune_runtime.dtypes import Array
+from gfxtune_runtime.manifest import Launch, require_in_range
 from gfxtune_runtime.variants import Variants
+from hwparams.architectures import Architecture
 from hwparams.products import UnknownGpuError
 from hwparams.report import architecture_named
-from strategies.tasks.dtypes import Array
 from tuner.emulator.machine import Argument, CpuKernel
 from tuner.errors import GfxtuneError, InputError, TrialError
 from tuner.workers import usable_cores
 
 
-class CpuModel:
-    """Called like a GpuModel. Between calls, nothing of it runs."""
+def _emulated_architecture(name: str) -> Architecture:
+    if not name.startswith("gfx"):
+        raise InputError(f"only AMD kernels run on the CPU, and this bundle is for {name}")
+    try:
+        return architecture_named(name)
+    except UnknownGpuError as error:
+        raise InputError(str(error)) from error
 
-    def __init__(self, bundle: Bundle) -> None:
+
+class _CpuVariant:
+    """The kernels of one set of input shapes."""
+
+    def __init__(self, bundle: Bundle, weights: Mapping[str, Array], arch: Architecture) -> None:
         self.manifest = manifest = bundle.manifest
-        if not manifest.arch.startswith("gfx"):
-            raise InputError(
-                f"only AMD kernels run on the CPU, and this bundle is for {manifest.arch}"
-            )
-        try:
-            self._arch = architecture_named(manifest.arch)
-        except UnknownGpuError as error:
-            raise InputError(str(error)) from error
-        self._weights = bundle.weights()
+        self._arch = arch
+        self._weights = {n: entry.view(weights[n]) for n, entry in manifest.used_weights.items()}
         used = dict.fromkeys((launch.llvm_ir, launch.kernel) for launch in manifest.launches)
         self._sources = {key: bundle.read(str(key[0])).decode(errors="replace") for key in used}
         self._kernels: dict[tuple[str | None, str], Future[CpuKernel]] = {}
-        self._lock = threading.Lock()
-        self._is_closed = False
-
-    def check_previous_call(self) -> None:
-        """Each call checks its own indices."""
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-            self._kernels.clear()
-            self._weights.clear()
+        self._kernels.clear()
+        self._weights.clear()
 
     @contextmanager
     def _compiling(self) -> Iterator[None]:
@@ -62,12 +58,12 @@ class CpuModel:
 
     def _memory(self) -> dict[str, Array]:
         """In the GPU's layout, so that a fault in the reuse of buffers shows here too."""
-        arena, buffers = plan_arena(self.manifest), self.manifest.buffers
-        raw = np.empty(arena.size, np.uint8)
-        return {
-            name: buffers[name].view(raw[offset : offset + buffers[name].bytes])
-            for name, offset in arena.offsets.items()
-        } | self._weights
+        manifest = self.manifest
+        raw = np.empty(manifest.arena.bytes, np.uint8)
+        return self._weights | {
+            name: manifest.buffers[name].view(raw[span_of(manifest, [name])])
+            for name in manifest.arena.offsets
+        }
 
     def _run(self, launch: Launch, memory: Mapping[str, Array]) -> None:
         output = Argument.output(launch.writes, memory[launch.writes])
@@ -79,22 +75,41 @@ class CpuModel:
         except TrialError as error:
             raise GfxtuneError(f"{launch.task} is faulty ({error.cause}): {error}") from error
 
-    def __call__(self, /, **inputs: Array) -> dict[str, Array]:
+    def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         manifest = self.manifest
-        with self._lock:
-            if self._is_closed:
-                raise GfxtuneError("the model has been closed")
-            manifest.check_inputs(inputs)
-            memory = self._memory()
-            for name, array in inputs.items():
-                memory[name][...] = array
-            with self._compiling():
-                for launch in manifest.launches:
-                    self._run(launch, memory)
+        manifest.check_inputs(inputs)
+        memory = self._memory()
+        for name, array in inputs.items():
+            memory[name][...] = array
+        with self._compiling():
+            for launch in manifest.launches:
+                self._run(launch, memory)
         require_in_range(manifest.computed_checks, memory)
         return {name: memory[name].copy() for name in manifest.outputs}
 
 
-def load_on_cpu(folder: Path) -> CpuModel | Variants:
-    models = [CpuModel(bundle) for bundle in variants_of(folder)]
-    return models[0] if len(models) == 1 else Variants(models)
+class CpuModel:
+    """Called like a GpuModel. Between calls, nothing of it runs."""
+
+    def __init__(self, bundles: Sequence[Bundle]) -> None:
+        self.manifest = bundles[0].manifest
+        arch = _emulated_architecture(self.manifest.arch)
+        variants = []
+        for file, users in by_weights_file(bundles).items():
+            weights = read_weights(file, users)
+            variants += [_CpuVariant(bundle, weights, arch) for bundle in users]
+        self._variants = Variants(variants)
+        self._lock = threading.Lock()
+        self._is_closed = False
+
+    def __call__(self, /, **inputs: Array) -> dict[str, Array]:
+        with self._lock:
+            if self._is_closed:
+                raise GfxtuneError("the model has been closed")
+            return self._variants.taking(inputs)(inputs)
+
+    def close(self) -> None:
+        with self._lock:
+            self._is_closed = True
+            for variant in self._variants:
+                variant.close()

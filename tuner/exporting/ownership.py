@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from gfxtune_runtime.manifest import FORMAT, MANIFEST
+from gfxtune_runtime.manifest import FORMAT, MANIFEST, SHARED_WEIGHTS, WEIGHTS
 from gfxtune_runtime.weights import checksums_of
 
 JOURNAL = ".gfxtune-files"
 """While an export moves files, it stands in for the manifest: it lists the old and the new."""
-_WEIGHTS, _SCHEDULES = "weights.safetensors", "schedules.json"
-_FIXED_NAMES = _WEIGHTS, _SCHEDULES, "self-check.npz"
+SCHEDULES = "schedules.json"
+SELF_CHECK = "self-check.npz"
 _KERNEL_SUFFIXES = ".hsaco", ".cubin", ".ll", ".tir"
 _MANIFEST_KEYS = {"arch", "model_sha256", "buffers", "launches", "weights", "self_check"}
 _NOT_OURS = OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
@@ -73,16 +73,14 @@ def _manifest(folder: Path) -> Any:
     return manifest
 
 
-def _hashes_of_variant(folder: Path) -> dict[str, str]:
+def _hashes_of_variant(folder: Path, manifest: Any) -> dict[str, str]:
     """Of the files but the weights. Only names of our kind count, and only if a hash bears the
     manifest out: another program's may look alike, and one of ours may be a stray copy."""
-    manifest = _manifest(folder)
     sha256s = {
         name: sha256
         for name, sha256 in manifest["files"].items()
-        if "/" not in name and (name in _FIXED_NAMES or name.endswith(_KERNEL_SUFFIXES))
+        if "/" not in name and (name in (SCHEDULES, SELF_CHECK) or name.endswith(_KERNEL_SUFFIXES))
     }
-    sha256s.pop(_WEIGHTS, None)
     is_borne_out = any(_has_content(folder / name, sha256) for name, sha256 in sha256s.items())
     if not is_borne_out or not manifest.keys() >= _MANIFEST_KEYS:
         raise ValueError("not a bundle")
@@ -106,29 +104,44 @@ def _journalled(folder: Path) -> set[Path]:
     return found | {Path(JOURNAL)}
 
 
+def _variants(folder: Path) -> list[Path]:
+    manifest = _manifest(folder)
+    if "variants" not in manifest:
+        return [Path()]
+    named = [path for path in folder.iterdir() if path.name in manifest["variants"]]
+    return [Path(path.name) for path in named if not path.is_symlink()]
+
+
+def _list_weights(listing: Listing, folder: Path, variant: Path, manifest: Any) -> None:
+    is_shared = manifest["weights"] == SHARED_WEIGHTS
+    if is_shared and variant == Path():
+        return  # The folder is one shape of a larger bundle, and the file is that bundle's.
+    file = Path(WEIGHTS) if is_shared else variant / WEIGHTS
+    if not _is_plain_file(folder / file):
+        return
+    if checksums := manifest.get("weights_crc32"):
+        listing.weights_crc32s[file] = checksums
+    elif not is_shared:
+        listing.unhashed.add(file)
+
+
+def _list_variant(listing: Listing, folder: Path, variant: Path) -> None:
+    manifest = _manifest(folder / variant)
+    sha256s = _hashes_of_variant(folder / variant, manifest)
+    listing.sha256s.update({variant / name: sha256 for name, sha256 in sha256s.items()})
+    listing.unhashed.update({Path(MANIFEST), variant / MANIFEST})
+    _list_weights(listing, folder, variant, manifest)
+    # Above several variants lies a copy of the schedules, which they all share.
+    listing.sha256s[Path(SCHEDULES)] = sha256s[SCHEDULES]
+
+
 def listing_of(folder: Path) -> Listing:
     """Empty unless the folder holds a bundle of ours, or what a killed export left of one."""
     listing = Listing()
     with suppress(*_NOT_OURS):
         listing.unhashed.update(_journalled(folder))
-    variants = []
     with suppress(*_NOT_OURS):
-        manifest = _manifest(folder)
-        if "variants" in manifest:
-            named = [path for path in folder.iterdir() if path.name in manifest["variants"]]
-            variants = [Path(path.name) for path in named if not path.is_symlink()]
-        else:
-            variants = [Path()]
-    for variant in variants:
-        with suppress(*_NOT_OURS):
-            sha256s = _hashes_of_variant(folder / variant)
-            listing.sha256s.update({variant / name: sha256 for name, sha256 in sha256s.items()})
-            listing.unhashed.update({Path(MANIFEST), variant / MANIFEST})
-            if _is_plain_file(folder / variant / _WEIGHTS):
-                if crcs := _manifest(folder / variant).get("weights_crc32"):
-                    listing.weights_crc32s[variant / _WEIGHTS] = crcs
-                else:
-                    listing.unhashed.add(variant / _WEIGHTS)
-            # Above several variants lies a copy of the schedules, which they all share.
-            listing.sha256s[Path(_SCHEDULES)] = sha256s[_SCHEDULES]
+        for variant in _variants(folder):
+            with suppress(*_NOT_OURS):
+                _list_variant(listing, folder, variant)
     return listing

@@ -1,193 +1,168 @@
-"""Writes a run's winners, the very binaries that were checked, as a bundle."""
+"""Writes a run's winners as a bundle: a variant for each graph, and one file of weights."""
 
-import hashlib
 import io
 import json
-import re
-import shutil
 import zlib
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
 
+from gfxtune_runtime.arena import plan_arena
 from gfxtune_runtime.manifest import (
     FORMAT,
     MANIFEST,
+    SHARED_WEIGHTS,
+    WEIGHTS,
     BufferEntry,
-    IndexCheckEntry,
-    Launch,
     Manifest,
 )
 from gfxtune_runtime.weights import checksums_of
 from hwparams.gpu import Gpu
 from logs.records import Run, Trial
 from logs.store import Log
-from strategies.interface import PackedWeight
-from strategies.registry import STRATEGIES
-from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
-from tuner.checking.problems import pack_weight
 from tuner.checking.tolerances import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, coarsest
-from tuner.compiler.binary import Binary, Compiled
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
-from tuner.errors import InputError
 from tuner.exporting.folder import replacing
+from tuner.exporting.ownership import SCHEDULES, SELF_CHECK
 from tuner.exporting.schedules import schedules_json
+from tuner.exporting.variant import VariantWriter
+from tuner.exporting.weights import DistinctWeights
+from tuner.exporting.winners import Winner, winner_of
 from tuner.frontend.example import example_inputs
-from tuner.frontend.graph import Graph, IndexCheck, Step
+from tuner.frontend.graph import Graph
 from tuner.workers import Workers
 
-WEIGHTS, SCHEDULES, SELF_CHECK = "weights.safetensors", "schedules.json", "self-check.npz"
+
+def _folder_name(graph: Graph) -> str:
+    name = "_".join("x".join(map(str, port.shape)) or "scalar" for port in graph.inputs.values())
+    return name if len(name) < 100 else f"{name[:80]}.{zlib.crc32(name.encode()):x}"
 
 
-@dataclass(frozen=True)
-class _Winner:
-    compiled: Compiled
-    packed: dict[str, PackedWeight]
-    stems: list[str]
+def _self_check(graph: Graph) -> bytes:
+    """Seeded inputs and their outputs as raw bytes, since .npz has no bf16."""
+    inputs = example_inputs(graph)
+    arrays = [*inputs.values(), *graph.evaluate(inputs).values()]
+    content = io.BytesIO()
+    np.savez(content, *(np.frombuffer(array.tobytes(), np.uint8) for array in arrays))
+    return content.getvalue()
 
 
-class _Writer:
-    def __init__(self, folder: Path, graph: Graph, gpu: Gpu) -> None:
-        self.folder, self.graph, self.gpu = folder, graph, gpu
-        self.suffix = ".hsaco" if gpu.arch.vendor == "amd" else ".cubin"
-        self.files = {WEIGHTS: ""}
-        self.weights: dict[str, Array] = {}
-        self.launches: list[Launch] = []
-        self.buffers: dict[str, BufferEntry] = {}
-        self.names: dict[str, str] = {}
-        for role, ports in (("input", graph.inputs), ("output", graph.outputs)):
-            for name, port in ports.items():
-                # An output that is an input passed through shares its name, and so its buffer.
-                if name not in self.buffers:
-                    self.buffers[name] = BufferEntry(port.dtype, list(port.shape), role)
-                    self.names[port.buffer] = name
-
-    def write(self, name: str, content: bytes) -> None:
-        (self.folder / name).write_bytes(content)
-        self.files[name] = hashlib.sha256(content).hexdigest()
-
-    def write_kernel(self, stem: str, binary: Binary) -> None:
-        self.write(stem + self.suffix, binary.code)
-        if binary.llvm_ir:
-            self.write(f"{stem}.ll", binary.llvm_ir.encode())
-
-    def launch(self, stem: str, binary: Binary, task: str, names: dict[str, str]) -> Launch:
-        return Launch(
-            code_object=stem + self.suffix,
-            kernel=binary.resources.kernel,
-            grid=[binary.workgroups, 1, 1],
-            block=[binary.threads, 1, 1],
-            args=[names[name] for name in binary.args],
-            writes=names[binary.writes],
-            task=task,
-            llvm_ir=f"{stem}.ll" if binary.llvm_ir else None,
-            dynamic_lds_bytes=binary.dynamic_lds_bytes,
-        )
-
-    def winner(self, task: Task, trial: Trial, log: Log) -> _Winner:
-        try:
-            compiled = Compiled.from_bytes(log.binary(trial.binary_sha256 or ""))
-        except (zlib.error, ValueError, LookupError, TypeError):
-            compiled = None
-        if not compiled or compiled.sha256 != trial.binary_sha256:
-            raise InputError(f"the log is damaged: the code of {task.name} is not what was checked")
-        strategy, name = STRATEGIES[trial.strategy], re.sub(r"\W", "_", task.name)
-        stems = [f"{name}.{number}" for number in range(len(compiled.kernels))]
-        for stem, binary in zip(stems, compiled.kernels, strict=True):
-            self.write_kernel(stem, binary)
-        packed = {w.buffer.name: w for w in strategy.weights(task, self.gpu, trial.knobs)}
-        return _Winner(compiled, packed, stems)
-
-    def declare(self, key: str, dtype: str, size: int, role: str) -> str:
-        if key not in self.names:
-            name = key
-            while name in self.buffers:
-                name += "_"
-            self.names[key], self.buffers[name] = name, BufferEntry(dtype, [size], role)
-        return self.names[key]
-
-    def add_step(self, number: int, step: Step, winner: _Winner) -> None:
-        buffers = step.task.buffers | {buffer.name: buffer for buffer in winner.compiled.workspaces}
-        buffers |= {name: weight.buffer for name, weight in winner.packed.items()}
-        constants, names = step.weights(), {}
-        for name in dict.fromkeys(arg for kernel in winner.compiled.kernels for arg in kernel.args):
-            buffer, key = buffers[name], step.buffers.get(name, f"step{number}.{name}")
-            role = "weight" if buffer.constant else "intermediate"
-            names[name] = self.declare(key, buffer.dtype, buffer.size, role)
-            if buffer.constant:
-                packed = winner.packed.get(name)
-                array = pack_weight(packed, constants) if packed else constants[name]
-                self.weights[names[name]] = np.ascontiguousarray(array)
-        for stem, binary in zip(winner.stems, winner.compiled.kernels, strict=True):
-            self.launches.append(self.launch(stem, binary, step.task.name, names))
-
-    def index_check(self, check: IndexCheck) -> IndexCheckEntry:
-        return IndexCheckEntry(
-            buffer=self.names[check.buffer],
-            low=check.low,
-            high=check.high,
-            inputs=list(check.inputs),
-            layer=check.layer,
-            extent=check.extent,
-        )
-
-    def write_self_check(self) -> None:
-        """Raw bytes, since .npz has no bf16."""
-        inputs, stream = example_inputs(self.graph), io.BytesIO()
-        arrays = [*inputs.values(), *self.graph.evaluate(inputs).values()]
-        np.savez(stream, *(np.frombuffer(array.tobytes(), np.uint8) for array in arrays))
-        self.write(SELF_CHECK, stream.getvalue())
+def _buffer_names(graphs: Sequence[Graph]) -> set[str]:
+    ports = {name for graph in graphs for name in (*graph.inputs, *graph.outputs)}
+    return ports.union(*(step.buffers.values() for graph in graphs for step in graph.steps))
 
 
-def _write_variant(
-    staged: Path, graph: Graph, log: Log, run: Run, trials: dict[str, Trial], compilers: Workers
-) -> None:
-    gpu, ask = Gpu.from_json(run.setup.gpu), partial(compilers.call, deadline_s=COMPILE_DEADLINE_S)
-    with ThreadPoolExecutor(compilers.size) as threads:
-        texts = {
-            task: threads.submit(
-                ask, tir_of, task, gpu, trials[task.key].strategy, trials[task.key].knobs
-            )
-            for task in graph.tasks
-        }
-        writer = _Writer(staged, graph, gpu)
-        winners = {task: writer.winner(task, trials[task.key], log) for task in graph.tasks}
+class BundleWriter:
+    """For one run. What does not depend on the winners is computed once for all its bundles."""
+
+    def __init__(self, graphs: Sequence[Graph], log: Log, run: Run) -> None:
+        self._graphs = graphs
+        self._log = log
+        self._run = run
+        self._gpu = Gpu.from_json(run.setup.gpu)
+        self._tasks = list(dict.fromkeys(task for graph in graphs for task in graph.tasks))
+        self._has_subfolders = len(graphs) > 1
+
+    @cached_property
+    def _self_checks(self) -> list[bytes]:
+        return [_self_check(graph) for graph in self._graphs]
+
+    def write(self, folder: Path, trials: dict[str, Trial], compilers: Workers | None) -> None:
+        """`trials` are the winners by their tasks' keys. Without `compilers` there is no TIR,
+        which is only for people to read."""
+        with replacing(folder) as staged, ExitStack() as stack:
+            tirs = self._ask_for_tirs(trials, compilers, stack) if compilers else {}
+            winners = {
+                task: winner_of(task, trials[task.key], self._gpu, self._log)
+                for task in self._tasks
+            }
+            schedules = schedules_json(self._run, trials).encode()
+            weights = DistinctWeights(reserved=_buffer_names(self._graphs))
+            variants = [self._variant(staged, graph, winners, weights) for graph in self._graphs]
+            weights.save(staged / WEIGHTS)
+            checksums = checksums_of(staged / WEIGHTS)
+            for variant, self_check in zip(variants, self._self_checks, strict=True):
+                variant.write(SELF_CHECK, self_check)
+                variant.write(SCHEDULES, schedules)
+                for task in filter(tirs.__contains__, variant.graph.tasks):
+                    for stem, text in zip(winners[task].stems, tirs[task].result(), strict=True):
+                        variant.write(f"{stem}.tir", text.encode())
+                manifest = self._manifest(variant, weights.entries(), checksums)
+                (variant.folder / MANIFEST).write_text(manifest.to_json())
+            if self._has_subfolders:
+                (staged / SCHEDULES).write_bytes(schedules)
+                (staged / MANIFEST).write_text(self._index(variants))
+
+    def _ask_for_tirs(
+        self, trials: Mapping[str, Trial], compilers: Workers, stack: ExitStack
+    ) -> dict[Task, Future[list[str]]]:
+        """The workers print them while this process packs the weights."""
+        threads = ThreadPoolExecutor(compilers.size)
+        stack.callback(threads.shutdown, cancel_futures=True)
+        ask = partial(compilers.call, tir_of, deadline_s=COMPILE_DEADLINE_S)
+        tirs = {}
+        for task in self._tasks:
+            trial = trials[task.key]
+            tirs[task] = threads.submit(ask, task, self._gpu, trial.strategy, trial.knobs)
+        return tirs
+
+    def _variant(
+        self, staged: Path, graph: Graph, winners: Mapping[Task, Winner], weights: DistinctWeights
+    ) -> VariantWriter:
+        folder = staged
+        if self._has_subfolders:
+            folder = staged / _folder_name(graph)
+            folder.mkdir()
+        variant = VariantWriter(folder, graph, self._gpu, weights)
+        for task in graph.tasks:
+            variant.write_kernels(winners[task])
         for number, step in enumerate(graph.steps):
-            writer.add_step(number, step, winners[step.task])
-        writer.write_self_check()
-        writer.write(SCHEDULES, schedules_json(run, trials).encode())
-        save_file(writer.weights, staged / WEIGHTS)
-        for task, winner in winners.items():
-            for stem, text in zip(winner.stems, texts[task].result(), strict=True):
-                writer.write(f"{stem}.tir", text.encode())
-        manifest = Manifest(
+            variant.add_step(number, step, winners[step.task])
+        return variant
+
+    def _manifest(
+        self, variant: VariantWriter, weights: dict[str, BufferEntry], checksums: list[int]
+    ) -> Manifest:
+        run, graph = self._run, variant.graph
+        # Also the weights of other shapes, for programs that copy in all that the file holds.
+        buffers = variant.buffers | weights
+        checks = [variant.index_check(check) for check in graph.index_checks]
+        weights_file = SHARED_WEIGHTS if self._has_subfolders else WEIGHTS
+        return Manifest(
             format=FORMAT,
-            arch=gpu.arch.name,
-            gpu=gpu.name,
+            arch=self._gpu.arch.name,
+            gpu=self._gpu.name,
             measured=run.setup.measured,
             model_sha256=run.model_sha256,
             precision=graph.precision,
             inputs=list(graph.inputs),
             outputs=list(graph.outputs),
-            buffers=writer.buffers,
-            launches=writer.launches,
-            weights=WEIGHTS,
-            weights_crc32=checksums_of(staged / WEIGHTS),
-            index_checks=[writer.index_check(check) for check in graph.index_checks],
+            buffers=buffers,
+            launches=variant.launches,
+            arena=plan_arena(buffers, variant.launches, [check.buffer for check in checks]),
+            weights=weights_file,
+            weights_crc32=checksums,
+            index_checks=checks,
             self_check=SELF_CHECK,
             tolerance=coarsest(SELF_CHECK_TOLERANCES, graph.dtypes),
             outliers=SENSITIVE_SHARE if run.options.get("kept_in_fp32") else graph.tipped_share,
-            files=writer.files,
+            files={weights_file: ""} | variant.sha256s,
         )
-        (staged / MANIFEST).write_text(manifest.to_json())
-        # safetensors writes for its owner alone.
-        (staged / WEIGHTS).chmod((staged / MANIFEST).stat().st_mode)
+
+    def _index(self, variants: Sequence[VariantWriter]) -> str:
+        """The manifest above the subfolders."""
+        index = {
+            "format": FORMAT,
+            "arch": self._run.setup.arch,
+            "variants": [variant.folder.name for variant in variants],
+            "files": [SCHEDULES, WEIGHTS],
+        }
+        return json.dumps(index, indent=1)
 
 
 def write_bundle(
@@ -198,20 +173,4 @@ def write_bundle(
     winners: dict[str, Trial],
     compilers: Workers,
 ) -> None:
-    """Several graphs become a bundle each, in folders named after their inputs' shapes."""
-    with replacing(folder) as staged:
-        if len(graphs) == 1:
-            _write_variant(staged, graphs[0], log, run, winners, compilers)
-            return
-        names = [_folder_name(graph) for graph in graphs]
-        for name, graph in zip(names, graphs, strict=True):
-            (staged / name).mkdir()
-            _write_variant(staged / name, graph, log, run, winners, compilers)
-        shutil.copy(staged / names[0] / SCHEDULES, staged)
-        index = {"format": FORMAT, "arch": run.setup.arch, "variants": names, "files": [SCHEDULES]}
-        (staged / MANIFEST).write_text(json.dumps(index, indent=1))
-
-
-def _folder_name(graph: Graph) -> str:
-    name = "_".join("x".join(map(str, port.shape)) or "scalar" for port in graph.inputs.values())
-    return name if len(name) < 100 else f"{name[:80]}.{zlib.crc32(name.encode()):x}"
+    BundleWriter(graphs, log, run).write(folder, winners, compilers)

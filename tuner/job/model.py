@@ -63,7 +63,7 @@ def _shipped(imported: list[Graph], options: Options) -> list[Graph]:
 
 
 def _require_room(graphs: list[Graph], gpu: Gpu) -> None:
-    needed_mib = sum(graph.least_memory_bytes for graph in graphs) >> 20
+    needed_mib = max(graph.least_memory_bytes for graph in graphs) >> 20
     if 0 < gpu.memory_mib < needed_mib:
         raise InputError(
             f"the model needs at least {needed_mib} MiB of device memory,"

@@ -7,15 +7,16 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from gfxtune_runtime.bundle import Bundle, variants_of
 from gfxtune_runtime.devices import device_for
 from gfxtune_runtime.gpu_model import GpuModel
-from gfxtune_runtime.manifest import Bundle, variants_of
 from logs.curve import points_by_row
 from logs.records import CurvePoint, Run
 from logs.store import Log
 from tuner.benching.latency import bench
 from tuner.errors import InputError
-from tuner.job.crew import EXPORT_COMPILERS, start_crew
+from tuner.exporting.writer import BundleWriter
+from tuner.job.model import reread_model
 from tuner.measure.exclusion import sole_use
 
 MEASURED_POINTS = 6
@@ -29,26 +30,21 @@ class MeasuredPoint(CurvePoint):
 
 def measured_curve(log: Log, run: Run, device: str | None) -> list[MeasuredPoint]:
     device_for(run.setup.arch, device)
-    with (
-        start_crew(measuring=False, max_compilers=EXPORT_COMPILERS) as crew,
-        TemporaryDirectory() as scratch,
-    ):
-        from tuner.exporting.writer import write_bundle
-        from tuner.job.model import reread_model
-
+    with TemporaryDirectory() as scratch:
         model = reread_model(run, note=lambda _: None)
         points, folder = points_by_row(log, run), Path(scratch) / "bundle"
         if not model.is_that_of(run):
             raise InputError(
                 "the compiler has changed since this run, so its kernels cannot be run again"
             )
+        writer = BundleWriter(model.graphs, log, run)
 
         def latency_us(bundle: Bundle) -> float:
-            with closing(GpuModel(bundle, device)) as loaded, sole_use(loaded.device):
+            with closing(GpuModel([bundle], device)) as loaded, sole_use(loaded.device):
                 return bench(loaded).latency_us
 
         def whole_model_us(row: int) -> float:
-            write_bundle(folder, model.graphs, log, run, log.winners(run, row), crew.compilers)
+            writer.write(folder, log.winners(run, row), compilers=None)
             return sum(map(latency_us, variants_of(folder)))
 
         chosen = set(np.linspace(0, len(points) - 1, MEASURED_POINTS).round())

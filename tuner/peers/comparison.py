@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+from gfxtune_runtime.bundle import Bundle
 from gfxtune_runtime.comparison import model_mismatch
 from gfxtune_runtime.devices import AttachedGpu
-from gfxtune_runtime.manifest import Bundle
 from logs.store import Location
 from strategies.tasks.dtypes import Array
 from tuner.benching.latency import PeerTime

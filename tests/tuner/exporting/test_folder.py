@@ -8,7 +8,7 @@ from itertools import count
 
 import pytest
 
-from gfxtune_runtime.manifest import variants_of
+from gfxtune_runtime.bundle import variants_of
 from tests.conftest import ROOT
 from tests.disks import contents, obeying_modes, small_disk
 from tuner.errors import InputError
@@ -19,9 +19,10 @@ MINE = {"notes.txt": b"mine", "results/manifest.json": b"mine too"}
 
 @pytest.fixture(scope="module")
 def bundles(tuned, tmp_path_factory):
-    """Today's, a released one, and a released one of several shapes."""
+    """Today's, a released one, and two of several shapes: with weights for each, and shared."""
     found = {"today": tuned.folder / "bundle"}
-    for name, sample in (("single", "log1-bundle1"), ("several", "log2-bundle1")):
+    samples = {"single": "log1-bundle1", "several": "log2-bundle1", "shared": "log2-bundle2"}
+    for name, sample in samples.items():
         archive = ROOT / "tests" / "data" / "released" / f"{sample}.tar.xz"
         shutil.unpack_archive(archive, folder := tmp_path_factory.mktemp(name), filter="data")
         found[name] = folder / "bundle"
@@ -39,8 +40,8 @@ def write(folder, files):
         (folder / name).write_bytes(content)
 
 
-@pytest.mark.parametrize("new", ["today", "several"])
-@pytest.mark.parametrize("old", ["today", "single", "several"])
+@pytest.mark.parametrize("new", ["today", "several", "shared"])
+@pytest.mark.parametrize("old", ["today", "single", "several", "shared"])
 def test_the_folder_and_the_users_files_stay_the_same_ones(bundles, tmp_path, old, new):
     write(folder := shutil.copytree(bundles[old], tmp_path / "bundle"), MINE)
     kept = [folder, folder / "results", folder / "notes.txt"]
@@ -107,9 +108,18 @@ def test_a_real_manifest_cannot_claim_the_users_files(bundles, tmp_path):
     assert (tmp_path / "outside.ll").exists()
 
 
+def test_an_export_into_one_shapes_folder_leaves_the_weights_of_the_others(bundles, tmp_path):
+    folder = shutil.copytree(bundles["shared"], tmp_path / "bundle")
+    put(bundles["today"], folder / "2x24")
+    assert contents(folder / "2x24") == contents(bundles["today"])
+    others = {n: c for n, c in contents(bundles["shared"]).items() if not n.startswith("2x24")}
+    assert contents(folder).items() >= others.items()
+
+
+@pytest.mark.parametrize("old", ["today", "shared"])
 @pytest.mark.parametrize("name", ["schedules.json", "weights.safetensors"])
-def test_a_file_that_has_changed_is_kept_under_another_name(bundles, tmp_path, name):
-    folder = shutil.copytree(bundles["today"], tmp_path / "bundle")
+def test_a_file_that_has_changed_is_kept_under_another_name(bundles, tmp_path, name, old):
+    folder = shutil.copytree(bundles[old], tmp_path / "bundle")
     (folder / name).write_text("edited")
     put(bundles["today"], folder)
     assert contents(folder) == contents(bundles["today"]) | {f"{name}.changed-1": b"edited"}
