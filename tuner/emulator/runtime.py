@@ -81,12 +81,23 @@ fail:
 }}"""
 
 
+def _multiply_add(row: MatrixInstruction, sums: str, k: int) -> str:
+    if row.sum_type.is_float:
+        arguments = f"{sums} %a{k}, {sums} %factor{k}, {sums} %sum{k}"
+        return f"%sum{k + 1} = call {sums} @llvm.fmuladd({arguments})"
+    return f"""%product{k} = mul {sums} %a{k}, %factor{k}
+  %sum{k + 1} = add {sums} %product{k}, %sum{k}"""
+
+
 def _matrix(number: int, row: MatrixInstruction) -> str:
     """Lanes post their elements of A and B; then each computes its own sums.
 
+    They come widened to the type of the sums.
     A is kept depth by depth, its lines in the order of the lanes and registers that use them.
     """
-    operand, sums = f"<{row.width} x float>", f"<{row.sums} x float>"
+    scalar = row.sum_type.llvm
+    operand = f"<{row.width} x {scalar}>"
+    sums = f"<{row.sums} x {scalar}>"
     places = (row.holder(line) for line in range(row.size))
     order = ", ".join(f"i32 {part * row.sums + register}" for part, register in places)
     lane = f"""
@@ -96,28 +107,27 @@ def _matrix(number: int, row: MatrixInstruction) -> str:
   %b_line = mul i32 %line, {row.parts * row.width}
   %b_part = mul i32 %part, {row.width}
   %b_matrix = getelementptr i8, ptr %mailbox, i64 {MAILBOX_BYTES // 2}
-  %b_whole = getelementptr float, ptr %b_matrix, i32 %b_line
-  %a_mine = getelementptr float, ptr %mailbox, i32 %a_part
-  %b_mine = getelementptr float, ptr %b_whole, i32 %b_part"""
+  %b_whole = getelementptr {scalar}, ptr %b_matrix, i32 %b_line
+  %a_mine = getelementptr {scalar}, ptr %mailbox, i32 %a_part
+  %b_mine = getelementptr {scalar}, ptr %b_whole, i32 %b_part"""
     scatter = "".join(
         f"""
   %a{k} = extractelement {operand} %a, i32 {k}
-  %to{k} = getelementptr float, ptr %a_line, i32 {k * row.size}
-  store float %a{k}, ptr %to{k}"""
+  %to{k} = getelementptr {scalar}, ptr %a_line, i32 {k * row.size}
+  store {scalar} %a{k}, ptr %to{k}"""
         for k in range(row.width)
     )
     # Where the parts repeat each other, each uses its own copy, so unequal copies show.
     a_start, b_start = ("%a_mine", "%b_mine") if row.repeats else ("%mailbox", "%b_whole")
     products = "".join(
         f"""
-  %a_at{k} = getelementptr float, ptr %a_sums, i32 {k * row.size}
+  %a_at{k} = getelementptr {scalar}, ptr %a_sums, i32 {k * row.size}
   %a{k} = load {sums}, ptr %a_at{k}, align 4
-  %b_at{k} = getelementptr float, ptr {b_start}, i32 {k}
-  %b{k} = load <1 x float>, ptr %b_at{k}, align 4
-  %factor{k} = shufflevector <1 x float> %b{k}, <1 x float> poison,
+  %b_at{k} = getelementptr {scalar}, ptr {b_start}, i32 {k}
+  %b{k} = load <1 x {scalar}>, ptr %b_at{k}, align 4
+  %factor{k} = shufflevector <1 x {scalar}> %b{k}, <1 x {scalar}> poison,
       <{row.sums} x i32> zeroinitializer
-  %sum{k + 1} = call {sums} @llvm.fmuladd.v{row.sums}f32(
-      {sums} %a{k}, {sums} %factor{k}, {sums} %sum{k})"""
+  {_multiply_add(row, sums, k)}"""
         for k in range(row.depth)
     )
     return f"""
@@ -126,14 +136,14 @@ define void @cpu_post_matrix{number}(ptr %state, i32 %lane, {operand} %a, {opera
   %mailbox = call ptr @mailbox(ptr %state, i64 0){lane}
   %order = getelementptr i32, ptr @order{number}, i32 %line
   %place = load i32, ptr %order
-  %a_line = getelementptr float, ptr %a_mine, i32 %place{scatter}
+  %a_line = getelementptr {scalar}, ptr %a_mine, i32 %place{scatter}
   store {operand} %b, ptr %b_mine, align 4
   ret void
 }}
 define {sums} @cpu_collect_matrix{number}(ptr %state, i32 %lane, {sums} %sum0) {{
   %mailbox = call ptr @mailbox(ptr %state, i64 {MAILBOX_BYTES}){lane}
   %first_sum = mul i32 %part, {row.sums}
-  %a_sums = getelementptr float, ptr {a_start}, i32 %first_sum{products}
+  %a_sums = getelementptr {scalar}, ptr {a_start}, i32 %first_sum{products}
   ret {sums} %sum{row.depth}
 }}"""
 

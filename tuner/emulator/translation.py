@@ -8,8 +8,11 @@ import re
 from dataclasses import dataclass
 
 import llvmlite.binding as llvm
+import ml_dtypes
 
 from hwparams.architectures import Architecture
+from hwparams.dtypes import BFLOAT16, FLOAT16, LLVM_SCALAR_BYTES, ElementType
+from hwparams.matrix import MatrixInstruction
 from tuner.emulator.runtime import AMD_MATRIX_INSTRUCTIONS, LDS_ACCESS_BYTES
 from tuner.errors import TrialError
 
@@ -38,7 +41,6 @@ _STORE = re.compile(rf"store (?P<type>{_TYPE}) (?P<value>.+?), {_POINTER}")
 _CALL = re.compile(r"(?:(?P<result>%\S+) = )?call [^@%]+ @(?P<name>[\w.]+)\((?P<args>[^@]*)\)")
 _DIVISION = re.compile(r"(%\S+) = ([su])(div|rem) (i(\d+)) (\S+), (\S+)")
 _BRANCH = re.compile(r"(br|switch) (i\d+) (\S+), (.*)")
-_SCALAR_BYTES = {"i8": 1, "i16": 2, "half": 2, "i32": 4, "float": 4, "i64": 8}
 
 
 def _refuse(what: str) -> TrialError:
@@ -116,7 +118,7 @@ class _Translator:
         self.lines.append(f"{result} = {sign}{op} {type_} {dividend}, {safe}")
 
     def access(self, match: re.Match[str]) -> None:
-        size = int(match["lanes"] or 1) * _SCALAR_BYTES[match["scalar"]]
+        size = int(match["lanes"] or 1) * LLVM_SCALAR_BYTES[match["scalar"]]
         writes, in_lds = match.re is _STORE, match["space"] == "3"
         if size > MAX_ACCESS_BYTES or (in_lds and size not in LDS_ACCESS_BYTES):
             raise _refuse(f"an access of {size} bytes")
@@ -178,6 +180,34 @@ class _Translator:
             f"{result} = call {type_} @cpu_collect_{routine}(ptr %cpu.state, {collected})"
         )
 
+    def flushed(self, vector: str, lanes: int, source: ElementType) -> str:
+        """Floats, with zero for each that is subnormal in the type that it came from."""
+        floats = f"<{lanes} x float>"
+        smallest = float(ml_dtypes.finfo(source.numpy).smallest_normal)
+        size = self.emit(f"call {floats} @llvm.fabs({floats} {vector})")
+        tiny = self.emit(f"fcmp olt {floats} {size}, splat (float {smallest:.200e})")
+        return self.emit(
+            f"select <{lanes} x i1> {tiny}, {floats} zeroinitializer, {floats} {vector}"
+        )
+
+    def widened(self, argument: str, row: MatrixInstruction) -> str:
+        """A lane's operand, from the intrinsic's argument, in the type of the sums."""
+        element = row.operand_type
+        narrow = f"<{row.width} x {element.llvm}>"
+        wide = f"<{row.width} x {row.sum_type.llvm}>"
+        elements = self.emit(f"bitcast {argument} to {narrow}")
+        if element == row.sum_type:
+            return elements
+        if element == BFLOAT16:
+            words = f"<{row.width} x i32>"
+            low_halves = self.emit(f"zext {narrow} {elements} to {words}")
+            high_halves = self.emit(f"shl {words} {low_halves}, splat (i32 16)")
+            return self.emit(f"bitcast {words} {high_halves} to {wide}")
+        if element.is_float:
+            return self.emit(f"fpext {narrow} {elements} to {wide}")
+        extension = "zext" if element.numpy.kind == "u" else "sext"
+        return self.emit(f"{extension} {narrow} {elements} to {wide}")
+
     def matrix(self, result: str, name: str, args: list[str]) -> None:
         rows = [
             (number, row)
@@ -187,32 +217,19 @@ class _Translator:
         if not rows or any(modifier.strip() != "i32 0" for modifier in args[3:]):
             raise _refuse(f"the intrinsic {name} as {self.arch.name}")
         number, row = rows[0]
-        floats, words = f"<{row.width} x float>", f"<{row.width} x i32>"
-        flushes = self.arch.matrix_flushes_subnormals and row.operand_type.name != "float32"
-
-        def flushed(value: str, type_: str, smallest: float) -> str:
-            if not flushes:
-                return value
-            size = self.emit(f"call {type_} @llvm.fabs({type_} {value})")
-            tiny = self.emit(f"fcmp olt {type_} {size}, splat (float {smallest:.200e})")
-            mask = type_.replace("float", "i1")
-            return self.emit(f"select {mask} {tiny}, {type_} zeroinitializer, {type_} {value}")
-
-        def widened(operand: str) -> str:
-            if row.operand_type.name == "bfloat16":
-                bits = self.emit(
-                    f"shl {words} {self.emit(f'zext {operand} to {words}')}, splat (i32 16)"
-                )
-                return flushed(self.emit(f"bitcast {words} {bits} to {floats}"), floats, 2.0**-126)
-            conversion = "fpext" if row.operand_type.name == "float16" else "bitcast"
-            return flushed(self.emit(f"{conversion} {operand} to {floats}"), floats, 2.0**-14)
-
-        sums = f"<{row.sums} x float>"
-        posted = ", ".join(f"{floats} {widened(operand)}" for operand in args[:2])
-        addend = flushed(self.emit(f"freeze {args[2]}"), sums, 2.0**-126)
+        flushes = self.arch.matrix_flushes_subnormals and row.operand_type in (FLOAT16, BFLOAT16)
+        sums = f"<{row.sums} x {row.sum_type.llvm}>"
+        operands = [self.widened(argument, row) for argument in args[:2]]
+        addend = self.emit(f"freeze {args[2]}")
+        if flushes:
+            operands = [self.flushed(operand, row.width, row.operand_type) for operand in operands]
+            addend = self.flushed(addend, row.sums, row.sum_type)
+        posted = ", ".join(f"<{row.width} x {row.sum_type.llvm}> {x}" for x in operands)
         total = f"%cpu.total{len(self.lines)}"
         self.cross_lane(total, f"matrix{number}", posted, sums, f"i32 %cpu.lane, {sums} {addend}")
-        self.lines.append(f"{result} = freeze {sums} {flushed(total, sums, 2.0**-126)}")
+        if flushes:
+            total = self.flushed(total, row.sums, row.sum_type)
+        self.lines.append(f"{result} = freeze {sums} {total}")
 
     def body(self) -> str:
         def renamed(edge: re.Match[str]) -> str:
