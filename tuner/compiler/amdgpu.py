@@ -12,6 +12,7 @@ from tuner.compiler.code_object import read_resources
 from tuner.compiler.llvm import gpu_machine, optimise
 from tuner.compiler.lowering import TRIPLES, lower
 from tuner.compiler.matrix_calls import matrix_function
+from tuner.compiler.repairs import with_known_range
 
 # Version 5 loads from ROCm 5.7 on; LLVM's default, 6, needs ROCm 6.3.
 # A bare s_barrier does not wait for LDS stores, hence the fences. They are tagged as local so
@@ -70,10 +71,8 @@ def assemble(kernel: Kernel, arch: Architecture) -> Binary:
         "target-cpu": arch.name,
         "denormal-fp-math-f32": "ieee" if arch.fast_fma else "preserve-sign",
     }
-    body = lowered.body
-    for counter, extent in (("workgroup", kernel.workgroups), ("workitem", kernel.threads)):
-        call = f"i32 @llvm.amdgcn.{counter}.id.x"
-        body = body.replace(call, f"range(i32 0, {extent}) {call}")
+    body = with_known_range(lowered.body, "llvm.amdgcn.workgroup.id.x", kernel.workgroups)
+    body = with_known_range(body, "llvm.amdgcn.workitem.id.x", kernel.threads)
     source = f"""
 @lds = internal addrspace(3) global [{kernel.lds_bytes} x i8] undef, align 16
 define protected amdgpu_kernel void @{kernel.name}({lowered.parameters}) #0

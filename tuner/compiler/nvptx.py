@@ -10,8 +10,9 @@ from hwparams.validation import Resources
 from strategies.interface import Kernel
 from tuner.compiler.binary import Binary
 from tuner.compiler.llvm import gpu_machine, optimise
-from tuner.compiler.lowering import TRIPLES, lower
+from tuner.compiler.lowering import TRIPLES, Lowered, lower
 from tuner.compiler.matrix_calls import matrix_function
+from tuner.compiler.repairs import replaced, with_known_range
 
 # LDS is dynamic because a static allocation ends at 48 KiB, below what any AMD chip has.
 _LIBRARY = """
@@ -47,12 +48,9 @@ def _ptxas(ptx: str, arch: Architecture) -> tuple[bytes, str]:
         return cubin.read_bytes(), done.stderr
 
 
-def assemble(kernel: Kernel, arch: Architecture) -> Binary:
-    lowered = lower(kernel, arch)
-    body = lowered.body
-    for counter, extent in (("ctaid", kernel.workgroups), ("tid", kernel.threads)):
-        call = f"i32 @llvm.nvvm.read.ptx.sreg.{counter}.x"
-        body = body.replace(call, f"range(i32 0, {extent}) {call}")
+def _ptx(kernel: Kernel, lowered: Lowered, arch: Architecture) -> str:
+    body = with_known_range(lowered.body, "llvm.nvvm.read.ptx.sreg.ctaid.x", kernel.workgroups)
+    body = with_known_range(body, "llvm.nvvm.read.ptx.sreg.tid.x", kernel.threads)
     source = f"""
 define ptx_kernel void @{kernel.name}({lowered.parameters})
     convergent "nvvm.maxntid"="{kernel.threads}" {{
@@ -61,11 +59,17 @@ define ptx_kernel void @{kernel.name}({lowered.parameters})
 {matrix_function(kernel.instruction)}
 {_LIBRARY}"""
     target = gpu_machine(TRIPLES[arch.vendor], arch.name, "+ptx80")
-    ptx = target.emit_assembly(optimise(source, target))
+    return str(target.emit_assembly(optimise(source, target)))
+
+
+def assemble(kernel: Kernel, arch: Architecture) -> Binary:
+    lowered = lower(kernel, arch)
+    ptx = _ptx(kernel, lowered, arch)
     cubin, report = _ptxas(ptx, arch)
     if " 0 bytes spill stores" not in report:
         # Left to itself, ptxas spills to reach an occupancy that nobody asked for.
-        cubin, report = _ptxas(ptx.replace(".maxntid", ".minnctapersm 1\n.maxntid"), arch)
+        ptx = replaced(ptx, ".maxntid", ".minnctapersm 1\n.maxntid", "the launch bounds")
+        cubin, report = _ptxas(ptx, arch)
 
     def reported(unit: str) -> int:
         return int(re.findall(rf"(\d+) {unit}", report)[0])
