@@ -40,4 +40,5 @@ def culprit(source: Source, attempt: Callable[[Source], object]) -> str:
     nodes = source.model.graph.node
     node = nodes[bisect_left(range(len(nodes) - 1), True, key=fails)]
     attributes = ", ".join(attribute.name for attribute in node.attribute)
-    return f"{node.op_type}{f' (with {attributes})' * bool(attributes)} at {node.output[0]!r}"
+    operator = f"{node.op_type} (with {attributes})" if attributes else node.op_type
+    return f"{operator} at {node.output[0]!r}"

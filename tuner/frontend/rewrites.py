@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
 from tuner.frontend.graph import IndexCheck
@@ -15,7 +16,7 @@ from tuner.frontend.siblings import merge_sibling_matmuls
 from tuner.frontend.simplification import Constants, simplified
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
-_FLOATS = "float32", "float16", "bfloat16"
+_FLOATS = {row.name for row in DTYPES.values() if row.is_float}
 
 
 class _Rewriter:
@@ -72,21 +73,23 @@ def rewritten(
     source: Source, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[Source, list[IndexCheck]]:
     """The model to import. After its own outputs come the flags that the checks refer to."""
-    model, nodes = source.model, []
+    model = source.model
     remaining, constants, index_checks = simplified(source, shapes)
     flags = [check.buffer for check in index_checks if check.buffer not in source.inputs]
     outputs = [*model.graph.output, *map(helper.make_empty_tensor_value_info, flags)]
     names = {value.name for value in outputs}
     remaining = _needed(remaining, names)
     rewriter = _Rewriter(constants, remaining, names)
+    nodes = []
     for node in remaining:
         if not rewriter.absorbs(node):
             nodes.append(node)
             rewriter.producers.update(dict.fromkeys(node.output, node))
     weights = {n: rewriter.constant(n) for n in _used(nodes, names) if n in rewriter.weights}
-    nodes = merge_sibling_matmuls(nodes, weights, rewriter.uses, opset_of(model))
+    nodes = merge_sibling_matmuls(nodes, weights, names, opset_of(model))
     inputs = [value for value in model.graph.input if value.name not in rewriter.weights]
-    small, large = [], {}
+    small = []
+    large = {}
     for name in _used(nodes, names):
         if (array := weights.get(name)) is None:
             continue
@@ -102,7 +105,8 @@ def rewritten(
 
 def _needed(nodes: list[onnx.NodeProto], outputs: set[str]) -> list[onnx.NodeProto]:
     """Without those that only led to constants which are folded now."""
-    needed, kept = set(outputs), []
+    needed = set(outputs)
+    kept = []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
             needed.update(name for name in node.input if name)

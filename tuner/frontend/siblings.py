@@ -1,6 +1,14 @@
-"""Matmuls of one input by several weights, such as attention's q, k and v, become one."""
+"""Matmuls of one input by several weights, such as attention's q, k and v, become one.
 
-from collections import Counter, defaultdict
+A projection is a matmul by a matrix of weights. Siblings are projections of one input whose results
+lead to the same next projection. So the layers of a decoder, which all project the encoder's
+states, each keep a matmul of their own. Were those joined, each layer would read the result at
+another offset, and equal layers would be tuned one by one.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import onnx
@@ -10,67 +18,102 @@ from strategies.tasks.dtypes import Array
 
 MIN_OPSET = 10
 """From which Slice takes its bounds as inputs."""
+_CHANGES_OF_SHAPE = "Reshape", "Transpose", "Shape"
 
 
-def merge_sibling_matmuls(
-    nodes: list[onnx.NodeProto],
-    weights: dict[str, Array],
-    uses: Counter[str],
-    opset: int,
-) -> list[onnx.NodeProto]:
-    """Adds the joined weights to `weights`. Slicing the result apart costs no kernel."""
-    consumers = {name: node for node in nodes for name in node.input}
+@dataclass(frozen=True)
+class _Projection:
+    operand: str
+    matrix: Array
+    bias: Array | None
+    product: str
+    result: str
+    """The product, or its sum with the bias."""
 
-    def bias_of(matmul: onnx.NodeProto) -> tuple[str | None, onnx.NodeProto]:
-        """The bias that is added to the product, if any, and the node that gives the result."""
-        add = consumers.get(matmul.output[0])
-        if add is not None and add.op_type == "Add" and uses[matmul.output[0]] == 1:
-            for name in add.input:
-                if name in weights and weights[name].shape == weights[matmul.input[1]].shape[1:]:
-                    return name, add
-        return None, matmul
+    @property
+    def columns(self) -> int:
+        return int(self.matrix.shape[1])
 
-    def constant(name: str, array: np.typing.ArrayLike) -> str:
-        weights[name] = np.asarray(array)
-        return name
 
-    def joined(name: str, parts: list[str]) -> str:
-        return constant(name, np.concatenate([weights[p] for p in parts], -1))
+def _families(
+    nodes: list[onnx.NodeProto], weights: dict[str, Array], outputs: Collection[str]
+) -> list[list[_Projection]]:
+    consumers = defaultdict(list)
+    for node in nodes:
+        for name in node.input:
+            consumers[name].append(node)
+
+    def is_projection(node: onnx.NodeProto) -> bool:
+        if node.op_type not in ("MatMul", "Gemm") or node.input[1] not in weights:
+            return False
+        return weights[node.input[1]].ndim == 2
+
+    def projection_of(matmul: onnx.NodeProto) -> _Projection:
+        matrix = weights[matmul.input[1]]
+        product = matmul.output[0]
+        match consumers[product]:
+            case [add] if add.op_type == "Add" and product not in outputs:
+                for term in add.input:
+                    if term in weights and weights[term].shape == matrix.shape[1:]:
+                        return _Projection(
+                            matmul.input[0], matrix, weights[term], product, add.output[0]
+                        )
+        return _Projection(matmul.input[0], matrix, None, product, product)
+
+    # For each tensor, the position of the first projection that it leads to.
+    leads_to = defaultdict[str, int](lambda: len(nodes))
+    for position, node in reversed(list(enumerate(nodes))):
+        ahead = position if is_projection(node) else min(leads_to[name] for name in node.output)
+        for name in filter(None, node.input):
+            leads_to[name] = min(leads_to[name], ahead)
 
     families = defaultdict(list)
     for node in nodes:
-        if (
-            node.op_type == "MatMul"
-            and node.input[1] in weights
-            and len(weights[node.input[1]].shape) == 2
-        ):
-            bias, last = bias_of(node)
+        if node.op_type == "MatMul" and is_projection(node):
+            projection = projection_of(node)
+            users = consumers[projection.result]
             # Anything but a change of shape is better off fused into a matmul of its own.
-            if getattr(consumers.get(last.output[0]), "op_type", "") in (
-                "Reshape",
-                "Transpose",
-                "Shape",
-            ):
-                families[node.input[0], bias is None].append(node)
+            if users and users[-1].op_type in _CHANGES_OF_SHAPE:
+                families[projection.operand, leads_to[projection.result]].append(projection)
+    return [family for family in families.values() if len(family) > 1]
+
+
+def _joined(family: list[_Projection], weights: dict[str, Array]) -> list[onnx.NodeProto]:
+    """The nodes that give the results of the whole family."""
+    stem = f"{family[0].product}\0"
+
+    def constant(role: str, array: Array) -> str:
+        weights[stem + role] = array
+        return stem + role
+
+    matrix = constant("matrix", np.concatenate([member.matrix for member in family], axis=1))
+    nodes = [helper.make_node("MatMul", [family[0].operand, matrix], [f"{stem}product"])]
+    if any(member.bias is not None for member in family):
+        biases = [
+            np.zeros(member.columns, np.float32) if member.bias is None else member.bias
+            for member in family
+        ]
+        bias = constant("bias", np.concatenate(biases))
+        nodes.append(helper.make_node("Add", [f"{stem}product", bias], [f"{stem}sum"]))
+    whole = nodes[-1].output[0]
+    start = 0
+    for member in family:
+        end = start + member.columns
+        bounds = [constant(str(bound), np.array([bound])) for bound in (start, end, -1)]
+        nodes.append(helper.make_node("Slice", [whole, *bounds], [member.result]))
+        start = end
+    return nodes
+
+
+def merge_sibling_matmuls(
+    nodes: list[onnx.NodeProto], weights: dict[str, Array], outputs: Collection[str], opset: int
+) -> list[onnx.NodeProto]:
+    """Adds the joined weights to `weights`. Slicing the result apart costs no kernel."""
+    if opset < MIN_OPSET:
+        return nodes
     replaced: dict[str, list[onnx.NodeProto]] = {}
-    for (source, unbiased), family in families.items():
-        if len(family) == 1 or opset < MIN_OPSET:
-            continue
-        stem, (biases, lasts) = f"{family[0].output[0]}\0", zip(*map(bias_of, family), strict=True)
-        matrix = joined(f"{stem}matrix", [node.input[1] for node in family])
-        merged = [helper.make_node("MatMul", [source, matrix], [f"{stem}product"])]
-        if not unbiased:
-            merged.append(
-                helper.make_node(
-                    "Add", [f"{stem}product", joined(f"{stem}bias", list(biases))], [f"{stem}sum"]
-                )
-            )
-        whole, start = merged[-1].output[0], 0
-        for node, last in zip(family, lasts, strict=True):
-            end = start + weights[node.input[1]].shape[1]
-            bounds = [constant(f"{stem}{bound}", [bound]) for bound in (start, end, -1)]
-            merged.append(helper.make_node("Slice", [whole, *bounds], last.output))
-            replaced[node.output[0]] = replaced[last.output[0]] = []
-            start = end
-        replaced[family[0].output[0]] = merged
+    for family in _families(nodes, weights, outputs):
+        for member in family:
+            replaced[member.product] = replaced[member.result] = []
+        replaced[family[0].product] = _joined(family, weights)
     return [new for node in nodes for new in replaced.get(node.output[0], [node])]

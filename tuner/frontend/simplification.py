@@ -23,9 +23,11 @@ from tuner.frontend.site import Site, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
 Constants = dict[str, onnx.TensorProto | Array]
+Shape = Sequence[int] | None
+"""None if it cannot be told ahead."""
 
 
-def _is_small(shape: Sequence[int] | None) -> bool:
+def _is_small(shape: Shape) -> bool:
     return shape is not None and math.prod(shape) <= MAX_SMALL_ELEMENTS
 
 
@@ -93,8 +95,9 @@ class _Simplifier:
             for result, name in zip(results, node.output, strict=False)
         ]
 
-    def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> None:
-        """What goes wrong here is left to the importer, which names the operator."""
+    def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> list[Shape]:
+        """Notes the outputs' types, and gives their shapes. What goes wrong here is left to the
+        importer, which names the operator."""
         failures = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
         # What is written out may use an operator that is younger than the model.
         for opset in (self.opset, onnx.defs.onnx_opset_version()):
@@ -107,27 +110,29 @@ class _Simplifier:
                     opset_imports=[helper.make_opsetid("", opset)],
                 )
                 break
-        for name in node.output:
-            require_size(name, math.prod(static_shape(self.types.get(name)) or ()))
+        shapes = [static_shape(self.types.get(name)) for name in node.output]
+        for name, shape in zip(node.output, shapes, strict=True):
+            require_size(name, math.prod(shape or ()))
+        return shapes
 
-    def _operands(self, node: onnx.NodeProto, inputs: list[str]) -> dict[str, Array] | None:
+    def _operands(
+        self, node: onnx.NodeProto, inputs: list[str], stays_small: bool
+    ) -> dict[str, Array] | None:
         if node.op_type in ("Shape", "Size") and inputs:
             shape = static_shape(self.types.get(inputs[0]))
             return None if shape is None else {inputs[0]: np.broadcast_to(0, shape)}
-        stays_small = all(_is_small(static_shape(self.types.get(name))) for name in node.output)
         is_wanted = stays_small or not inputs or node.op_type in ONLY_ON_CONSTANTS
         if not is_wanted or not all(map(self._is_constant, inputs)):
             return None
         values = {name: value for name in inputs if (value := self.value(name)) is not None}
         return values if values.keys() == set(inputs) else None
 
-    def _folded(self, node: onnx.NodeProto, inputs: list[str]) -> list[Array]:
+    def _folded(self, node: onnx.NodeProto, inputs: list[str], shapes: list[Shape]) -> list[Array]:
         """The node's outputs as constants; none if it has to stay."""
-        shapes = [static_shape(self.types.get(name)) for name in node.output]
         if len(shapes) == 1 and shapes[0] is not None and 0 in shapes[0]:
             code = self.types[node.output[0]].tensor_type.elem_type
             return [np.empty(shapes[0], helper.tensor_dtype_to_np_dtype(code))]
-        operands = self._operands(node, inputs)
+        operands = self._operands(node, inputs, stays_small=all(map(_is_small, shapes)))
         return [] if operands is None else self._evaluated(node, operands)
 
     def _site(self, node: onnx.NodeProto) -> Site:
@@ -141,9 +146,9 @@ class _Simplifier:
                 self.small[part.name] = part
             return
         inputs = [name for name in part.input if name]
-        self._infer(part, inputs)
+        shapes = self._infer(part, inputs)
         site = self._site(part)
-        if arrays := self._folded(part, inputs):
+        if arrays := self._folded(part, inputs, shapes):
             for array, name in zip(arrays, part.output, strict=False):
                 self.add(numpy_helper.from_array(array, name))
         elif expansion := expansion_for(site):
@@ -153,8 +158,8 @@ class _Simplifier:
             if all(map(self._is_constant, inputs)):
                 self.unfolded |= dict.fromkeys(part.output, part)
         else:
-            on_constants = " on anything but constants" * (part.op_type in ONLY_ON_CONSTANTS)
-            raise InputError(f"unsupported operator: {part.op_type}{on_constants}")
+            where = " on anything but constants" if part.op_type in ONLY_ON_CONSTANTS else ""
+            raise InputError(f"unsupported operator: {part.op_type}{where}")
 
     def add_original(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()

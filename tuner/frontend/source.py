@@ -15,6 +15,7 @@ import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
+from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import attributes_of, dtype_of, inputs_of, opset_of
@@ -54,7 +55,7 @@ class Source:
         """What `model` takes, for the user's inputs."""
         return {
             name: array.astype(
-                np.float32 if "float" in array.dtype.name else array.dtype, copy=False
+                np.float32 if DTYPES[array.dtype.name].is_float else array.dtype, copy=False
             )
             for name, array in {**self.weights, **inputs}.items()
         }
