@@ -54,7 +54,7 @@ def sample(gpu: Gpu, count: int) -> Iterator[tuple[Task, Candidate]]:
     for number in range(count):
         task, name, knobs = families[number % len(families)]
         chosen = keep(knobs, random.integers(size_of(knobs)))
-        yield task, Candidate(name, {knob: int(value) for knob, value in chosen.items()})
+        yield task, Candidate.of(name, chosen)
 
 
 def our_verdict(task: Task, gpu: Gpu, candidate: Candidate) -> str:

@@ -106,7 +106,7 @@ def test_numbers_in_a_log_and_in_schedules_are_understood(gfxtune, insert_a_row)
         new = replace(old, setup=replace(old.setup, compiler="new"))
         (resumed,) = log.winners(old).values()
         hint = related_winners(log, new)[0]
-        (lesson,) = lessons(log, replace(old, tasks=[]), limit=1, trials_each=2)
+        (lesson,) = lessons(log, replace(old, id=0), limit=1, trials_each=2)
     (rebuilt,) = read_schedules(gfxtune.folder / "old.json").winners
     assert resumed.knobs == hint.knobs == rebuilt.knobs == winner["knobs"]
     for trial in (rebuilt, *lesson.trials):

@@ -16,6 +16,7 @@ _SOURCES = (
     "gfxtune_runtime/hip.py",
     "gfxtune_runtime/stream.py",
     "hwparams/**/*.py",
+    "logs/instruction_numbers.py",
     "strategies/**/*.py",
     "tuner/checking/**/*.py",
     "tuner/compiler/**/*.py",

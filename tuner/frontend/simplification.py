@@ -23,11 +23,11 @@ from tuner.frontend.site import Site, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
 Constants = dict[str, onnx.TensorProto | Array]
-Shape = Sequence[int] | None
+Shape = list[int] | None
 """None if it cannot be told ahead."""
 
 
-def _is_small(shape: Shape) -> bool:
+def _is_small(shape: Sequence[int] | None) -> bool:
     return shape is not None and math.prod(shape) <= MAX_SMALL_ELEMENTS
 
 

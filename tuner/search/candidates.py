@@ -31,6 +31,12 @@ class Candidate:
     strategy: str
     knobs: dict[str, int | str]
 
+    @staticmethod
+    def of(strategy: str, chosen: Knobs) -> "Candidate":
+        """From one row of a space, whose numbers are NumPy's."""
+        knobs = {name: v if isinstance(v, str) else int(v) for name, v in chosen.items()}
+        return Candidate(strategy, knobs)
+
 
 @dataclass(frozen=True)
 class _Family:
@@ -117,9 +123,7 @@ class Candidates:
     def __getitem__(self, number: int) -> Candidate:
         which = int(np.searchsorted(self._starts, number, side="right")) - 1
         family = self._families[which]
-        chosen = keep(family.knobs, number - self._starts[which])
-        knobs = {name: v if isinstance(v, str) else int(v) for name, v in chosen.items()}
-        return Candidate(family.strategy, knobs)
+        return Candidate.of(family.strategy, keep(family.knobs, number - self._starts[which]))
 
     def number_of(self, candidate: Candidate) -> int | None:
         for family, start in zip(self._families, self._starts, strict=False):
