@@ -10,7 +10,7 @@ from sqlalchemy import ColumnElement, Integer, Row, bindparam, func, select
 from logs.json_columns import is_options, is_texts
 from logs.records import Budget
 from logs.schema import jobs
-from logs.store import Log, fields_of, insert_row, now
+from logs.store import Log, budget_columns, budget_in, fields_of, insert_row, now
 
 
 class State(StrEnum):
@@ -56,7 +56,7 @@ class QueuedJob(JobStatus):
 
 def _job(row: Row[Any]) -> QueuedJob:
     parsed: dict[str, Any] = {
-        "budget": Budget(row.budget_trials, row.budget_s),
+        "budget": budget_in(row),
         "state": State(row.state),
     }
     if not (is_options(row.options) and is_texts(row.notes)):
@@ -98,7 +98,7 @@ class Queue:
 
     def add(self, job: QueuedJob, capacity: int) -> QueuedJob:
         """Or, if its key is taken, returns that job."""
-        values = asdict(job) | {"budget_trials": job.budget.trials, "budget_s": job.budget.seconds}
+        values = asdict(job) | budget_columns(job.budget)
         del values["id"], values["budget"]
         waiting = select(func.count()).where(jobs.c.state.in_(UNFINISHED), jobs.c.home == job.home)
         with self._log.database.transaction(write=True) as connection:

@@ -18,6 +18,8 @@ class Setup:
     gfx_override: str
     compiler: str
     preferred_strategy: str
+    """Only a label, which keeps other searches' trials from winning: empty for a free search, else
+    a strategy's name or a rebuild's digest. The run's options say which it is."""
 
     @property
     def key(self) -> str:

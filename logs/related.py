@@ -7,16 +7,18 @@ from logs.schema import runs, setups, tallies, tasks, trials
 from logs.store import Log, setup_id, task_ids, trial_of, trials_where
 
 
-def related_winners(log: Log, run: Run) -> list[Trial]:
-    """What did well on the run's tasks in other set-ups with its architecture, measured
-    ones and fast ones first. They are hints for a search, and count for nothing."""
+def related_winners(log: Log, run: Run, first: Run | None = None) -> list[Trial]:
+    """What did well on the run's tasks in other set-ups with its architecture: in that of `first`,
+    then measured ones, the fastest first. They are hints for a search, and count for nothing."""
     others = select(setups.c.id).where(
         setups.c.arch == run.setup.arch, setups.c.key != run.setup.key
     )
     kept = trials_where(
         trials.c.setup_id.in_(others), trials.c.task_id.in_(task_ids(run)), trials.c.kept
     )
-    best_first = kept.join(setups).order_by(~setups.c.measured, trials.c.latency_us)
+    if first is not None:
+        kept = kept.order_by(trials.c.setup_id != setup_id(first))
+    best_first = kept.join(setups).order_by(~setups.c.measured, trials.c.latency_us, trials.c.id)
     return [trial_of(row) for row in log.rows(best_first)]
 
 

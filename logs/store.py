@@ -40,6 +40,15 @@ def fields_of(record: type, row: Row[Any]) -> dict[str, Any]:
     return {field.name: values[field.name] for field in fields(record) if field.name in values}
 
 
+def budget_columns(budget: Budget) -> dict[str, Any]:
+    """Of a run, or of a job."""
+    return {"budget_trials": budget.trials, "budget_s": budget.seconds}
+
+
+def budget_in(row: Row[Any]) -> Budget:
+    return Budget(row.budget_trials, row.budget_s)
+
+
 def trial_of(row: Row[Any]) -> Trial:
     values = fields_of(Trial, row)
     values["knobs"] = with_instruction_named(json.loads(row.knobs))
@@ -93,8 +102,7 @@ class Log:
                 "model": run.model,
                 "model_sha256": run.model_sha256,
                 "options": run.options,
-                "budget_trials": run.budget.trials,
-                "budget_s": run.budget.seconds,
+                **budget_columns(run.budget),
                 "stopped": run.stopped,
             }
             run_id = insert_row(connection, runs, row)
@@ -109,11 +117,9 @@ class Log:
 
     def update_run(self, run: Run) -> Run:
         """Stores its budget, and why it stopped."""
-        limits = {"budget_trials": run.budget.trials, "budget_s": run.budget.seconds}
+        changes = {"stopped": run.stopped, **budget_columns(run.budget)}
         with self.database.transaction(write=True) as connection:
-            connection.execute(
-                runs.update().where(runs.c.id == run.id), {"stopped": run.stopped, **limits}
-            )
+            connection.execute(runs.update().where(runs.c.id == run.id), changes)
         return run
 
     def run(self, number: int | None = None) -> Run:
@@ -135,7 +141,7 @@ class Log:
                 **fields_of(Run, row),
                 setup=Setup(**fields_of(Setup, row)),
                 tasks=self._entries(row.id) if with_tasks else [],
-                budget=Budget(row.budget_trials, row.budget_s),
+                budget=budget_in(row),
             )
             for row in self.rows(latest.limit(limit))
         ]

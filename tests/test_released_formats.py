@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import asdict, replace
 
 import numpy as np
 import onnx
@@ -12,11 +13,14 @@ import pytest
 import tuner
 from gfxtune_runtime.manifest import FORMAT
 from logs import migrations
+from logs.instruction_numbers import with_instruction_named
 from logs.store import open_log
 from tests import models
-from tests.conftest import ROOT
+from tests.conftest import ROOT, rows
+from tests.daemons import Daemon
 
-SAMPLES = sorted((ROOT / "tests" / "data" / "released").glob("*.tar.xz"))
+RELEASED = ROOT / "tests" / "data" / "released"
+SAMPLES = sorted(RELEASED.glob("log*.tar.xz"))
 
 
 @pytest.fixture(params=SAMPLES, ids=lambda path: path.name)
@@ -98,3 +102,105 @@ def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):
     with pytest.raises(ZeroDivisionError):
         tuner.prune(log=tmp_path / "gfxtune.db")
     assert structure(tmp_path / "gfxtune.db") == before
+
+
+@pytest.fixture
+def in_fp16(gfxtune):
+    """What `data/make_fp16_sample.py` made with 0.2.0, when a global average was stored in fp16.
+    So the pool and the matmul after it have changed, and the two tasks before have not."""
+    shutil.unpack_archive(RELEASED / "fp16-0.2.0.tar.xz", gfxtune.folder, filter="data")
+    return gfxtune
+
+
+def assert_runs_right_in_fp16(shell, bundle, model="model.onnx"):
+    model = onnx.load(shell.folder / model)
+    inputs = models.random_inputs(model)
+    results = tuner.load(shell.folder / bundle, cpu=True)(**inputs)
+    models.assert_close(results, models.onnx_runtime(model, inputs), 1e-2)
+
+
+def schedules_in(path):
+    """The strategy and the knobs of each task, by its name."""
+    tasks = json.loads(path.read_text())["tasks"]
+    return {t["name"]: (t["strategy"], with_instruction_named(t["knobs"])) for t in tasks}
+
+
+def assert_only_the_changed_tasks_were_tuned(shell, said, bundle):
+    then = schedules_in(shell.folder / "bundle" / "schedules.json")
+    now = schedules_in(shell.folder / bundle / "schedules.json")
+    transpose, convolution, pool, matmul = now
+    assert f"are tuned again: {pool}, {matmul}\n" in said and "not tuned" not in said
+    assert now[convolution][0] == "matrix"
+    for task in shell.json("show")["tasks"]:
+        name = task["name"]
+        if name in (transpose, convolution):
+            assert now[name] == then[name] and task["trials"] == 1
+        else:
+            assert task["trials"] > 1
+    assert_runs_right_in_fp16(shell, bundle)
+
+
+def test_fp16_runs_show_what_they_showed_then_and_their_bundle_runs(in_fp16):
+    log = in_fp16.folder / "gfxtune.db"
+    for run, then in enumerate(json.loads((in_fp16.folder / "expected.json").read_text()), 1):
+        for task in then["show"]["tasks"]:
+            task["knobs"] = with_instruction_named(task["knobs"])
+        assert asdict(tuner.show(log=log, run=run)) == then["show"]
+        assert list(map(asdict, tuner.replay(log=log, run=run))) == then["replay"]
+    assert_runs_right_in_fp16(in_fp16, "bundle")
+
+
+def test_an_fp16_run_exports_with_its_changed_tasks_tuned_again(in_fp16):
+    # Another run has faster winners for the same tasks, which must not take their place.
+    with open_log(in_fp16.folder / "gfxtune.db") as log:
+        run = log.run(1)
+        other = log.start_run(replace(run, setup=replace(run.setup, preferred_strategy="")))
+        winners = log.winners(run)
+        for trial in log.trials(run):
+            if trial.knobs != winners[trial.task].knobs:
+                log.add_trial(other, replace(trial, latency_us=0.1, kept=True))
+    said = in_fp16("export", "again", "--run", 1).stderr
+    assert_only_the_changed_tasks_were_tuned(in_fp16, said, "again")
+
+
+def test_an_fp16_run_resumes_from_its_winners(in_fp16):
+    then = schedules_in(in_fp16.folder / "bundle" / "schedules.json")
+    said = in_fp16("resume", "--run", 1, "--trials", 2).stderr
+    assert "these tasks have changed since run 1" in said
+    assert in_fp16.json("show")["spent"]["trials"] == len(then) + 2
+    tried = rows(in_fp16, "select strategy, knobs from trials where run_id = 4 order by id")
+    first = [(strategy, json.loads(knobs)) for strategy, knobs in tried[: len(then)]]
+    assert all(winner in first for winner in list(then.values())[:2])
+
+
+def test_fp16_schedules_rebuild_with_their_changed_tasks_tuned_again(in_fp16):
+    (in_fp16.folder / "gfxtune.db").unlink()
+    rebuild = "tune", "model.onnx", "--schedules", "bundle/schedules.json", "--export", "rebuilt"
+    assert_only_the_changed_tasks_were_tuned(in_fp16, in_fp16(*rebuild).stderr, "rebuilt")
+
+
+def test_schedules_that_share_no_task_are_refused_if_they_are_not_the_models(in_fp16):
+    schedules = in_fp16.folder / "head.json"
+    layer = models.saved(models.gemm(3, 4, 5), in_fp16.folder, "layer.onnx")
+    for model, dtype in ((layer, "fp16"), (in_fp16.folder / "head.onnx", "bf16")):
+        with pytest.raises(tuner.InputError, match="for another model, other shapes or another"):
+            tuner.tune(model, schedules=schedules, dtype=dtype, log=in_fp16.folder / "new.db")
+
+
+def test_a_daemons_jobs_go_on_and_export(in_fp16):
+    with Daemon(in_fp16) as daemon:
+        client = daemon.client
+        rebuild, done = client.jobs()
+        assert (done.state, rebuild.state) == ("done", "cancelled")
+        assert client.show(run=done.run).arch == "gfx1100"
+        done = client.wait(client.resume(done.id, trials=1).id)
+        assert done.state == "done" and "are tuned again" in done.notes[-1]
+        client.export(in_fp16.folder / "resumed", run=done.run)
+
+        # Every task of its schedules has changed.
+        rebuild = client.wait(client.resume(rebuild.id).id)
+        report = client.export(in_fp16.folder / "rebuilt", run=rebuild.run)
+        names = ", ".join(task.name for task in report.tasks)
+        assert rebuild.state == "done" and rebuild.notes[-1].endswith(f"tuned again: {names}")
+    assert_runs_right_in_fp16(in_fp16, "resumed")
+    assert_runs_right_in_fp16(in_fp16, "rebuilt", "head.onnx")

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
-from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import gfxtune_runtime
 from tuner.errors import GfxtuneError, InputError, writing
 from tuner.job.listener import Listener
+from tuner.options import StrPath, TuningOptions, listing_options
 
 if TYPE_CHECKING:
     from gfxtune_runtime.gpu_model import GpuModel
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from tuner.benching.latency import Benchmark
     from tuner.daemon.client import Client
     from tuner.emulator.cpu_model import CpuModel
+    from tuner.frontend.interface import Model
     from tuner.job.report import Report
 
 __all__ = [
@@ -40,49 +41,32 @@ __all__ = [
 ]
 
 DEFAULT_LOG = "gfxtune.db"
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8765
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8765
 DEFAULT_SERVER = f"http://{DEFAULT_HOST}:{DEFAULT_PORT}"
-StrPath = str | PathLike[str]
 
 
+@listing_options
 def tune(
-    model: StrPath,
+    model: StrPath | Model,
     *,
-    target: StrPath | None = None,
-    device: str | int | None = None,
-    shapes: Mapping[str, Sequence[int] | Sequence[Sequence[int]]] | None = None,
-    inputs: StrPath | Mapping[str, Any] | None = None,
-    dtype: str | None = None,
-    max_threads: int | None = None,
-    trials: int | None = None,
-    time_s: float | None = None,
-    strategy: str | None = None,
-    seed: int = 0,
-    schedules: StrPath | None = None,
     ray: str | None = None,
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
+    export: StrPath | None = None,
+    **options: Unpack[TuningOptions],
 ) -> Report:
-    """Tunes an ONNX file or a built-in model: by estimate for `target`, or else on `device`.
-    `inputs` are real ones, by name or in an .npz file, for the shapes, checks and precision."""
+    """Tunes an ONNX file, a built-in model or another front end's: by estimate for `target`, or
+    else on `device`. `inputs` are real ones, by name or in an .npz file, for the shapes, checks
+    and precision. `export` names a folder to write the bundle to at the end."""
     started = time.monotonic()  # The imports count against the budget too.
     from tuner.job import lifecycle
-    from tuner.job.options import Options, budget_of
-    from tuner.job.sample import Sample
+    from tuner.job.context import Context
+    from tuner.job.request import Request
 
-    options = Options.of(
-        target=target,
-        device=device,
-        shapes=shapes,
-        dtype=dtype,
-        max_threads=max_threads,
-        strategy=strategy,
-        seed=seed,
-        schedules=schedules,
-    )
-    context = lifecycle.Context(log, listener or Listener(), ray, started)
-    sample = None if inputs is None else Sample.of(inputs)
-    return lifecycle.tune(str(model), options, budget_of(trials, time_s), context, sample)
+    context = Context(log, listener or Listener(), ray, started)
+    folder = None if export is None else Path(export)
+    return lifecycle.tune(model, Request.of(options), context, folder)
 
 
 def resume(
@@ -93,14 +77,17 @@ def resume(
     ray: str | None = None,
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
+    model: StrPath | Model | None = None,
 ) -> Report:
-    """Continues a run, by default the latest, to its budget, to which `trials` or `time_s` adds."""
+    """Continues a run, by default the latest, to its budget, to which `trials` or `time_s` adds.
+    `model` is by default the file that the run names."""
     started = time.monotonic()
     from tuner.job import lifecycle
-    from tuner.job.options import budget_of
+    from tuner.job.context import Context
+    from tuner.job.request import budget_of
 
-    context = lifecycle.Context(log, listener or Listener(), ray, started)
-    return lifecycle.resume(run, budget_of(trials, time_s), context)
+    context = Context(log, listener or Listener(), ray, started)
+    return lifecycle.resume(run, budget_of(trials, time_s), context, model)
 
 
 def show(*, log: StrPath = DEFAULT_LOG, run: int | None = None) -> Report:
@@ -138,11 +125,14 @@ def export(
     run: int | None = None,
     log: StrPath = DEFAULT_LOG,
     listener: Listener | None = None,
+    model: StrPath | Model | None = None,
 ) -> Report:
-    """Writes a run's winners as a bundle; by default, the latest's."""
+    """Writes a run's winners as a bundle; by default, the latest's. `model` is by default the
+    file that the run names."""
     from tuner.job import lifecycle
+    from tuner.job.context import Context
 
-    return lifecycle.export(Path(folder), run, lifecycle.Context(log, listener or Listener()))
+    return lifecycle.export(Path(folder), run, Context(log, listener or Listener()), model)
 
 
 def connect(server: str = DEFAULT_SERVER, token: str | None = None) -> Client:

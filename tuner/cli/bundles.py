@@ -27,7 +27,8 @@ def run(
         raise InputError(f"--outputs would overwrite the inputs, {inputs}")
     if not outputs.parent.is_dir():
         raise InputError(f"the folder of {outputs} does not exist")
-    arrays, model = read_arrays(inputs), tuner.load(folder, device=device, cpu=cpu)
+    arrays = read_arrays(inputs)
+    model = tuner.load(folder, device=device, cpu=cpu)
     in_bf16 = {name for name, entry in model.manifest.buffers.items() if entry.dtype == "bfloat16"}
     for name in in_bf16 & set(arrays):
         arrays[name] = (

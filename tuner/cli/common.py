@@ -11,7 +11,7 @@ from rich.console import Console
 from rich.table import Table
 
 if TYPE_CHECKING:
-    from tuner.job.report import Report
+    from logs.jobs import JobStatus
 
 app = typer.Typer(
     help="Tunes an ONNX model's kernels for an AMD GPU, and exports them as a runnable bundle.",
@@ -46,10 +46,8 @@ def table(headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: ran
     return result
 
 
-def print_report(report: "Report", as_json: bool) -> None:
-    from tuner.cli.views import full_view
-
+def print_job(job: "JobStatus", as_json: bool) -> None:
     if as_json:
-        print_json(report)
+        print_json(job)
     else:
-        console().print(full_view(report))
+        print(f"job {job.id} is {job.state}")

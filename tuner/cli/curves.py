@@ -15,9 +15,11 @@ from tuner.cli.views import basis
 from tuner.errors import InputError, writing
 
 _COLUMNS, _ROWS = 60, 12
-_MARKS, _WHOLE_MODEL_MARK = "*+x#%", "O"
+_MARKS = "*+x#%"
+_WHOLE_MODEL_MARK = "O"
 _WHOLE_MODEL = "the whole model, measured"
-_AXES = {"trials": ("trial", "trials"), "time": ("seconds", "s")}
+_AXIS_FIELDS = {"trials": "trial", "time": "seconds"}
+_AXIS_UNITS = {"trials": "trials", "time": "s"}
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Curve:
     @staticmethod
     def of(source: Source, run: int | None) -> "Curve":
         report = source.show(run=run)
-        points, name = source.replay(run=report.run), f"run {report.run} of {source}"
-        return Curve(name, f"{Path(report.model).name} on {report.gpu}", basis(report), points)
+        return Curve(
+            name=f"run {report.run} of {source}",
+            subject=f"{Path(report.model).name} on {report.gpu}",
+            basis=basis(report),
+            points=source.replay(run=report.run),
+        )
 
     @property
     def label(self) -> str:
@@ -39,7 +45,7 @@ class Curve:
 
     def series(self, by: str, value: str = "latency_us") -> tuple[list[float], list[float]]:
         known = [point for point in map(asdict, self.points) if point.get(value) is not None]
-        return [point[_AXES[by][0]] for point in known], [point[value] for point in known]
+        return [point[_AXIS_FIELDS[by]] for point in known], [point[value] for point in known]
 
 
 def terminal_curves(curves: Sequence[Curve], by: str) -> str:
@@ -61,10 +67,11 @@ def terminal_curves(curves: Sequence[Curve], by: str) -> str:
             draw(x, ys[bisect_right(xs, x) - 1], mark)
     for x, y in zip(whole_xs, whole_ys, strict=True):
         draw(x, y, _WHOLE_MODEL_MARK)
-    legend += [f"{_WHOLE_MODEL_MARK} {_WHOLE_MODEL}"] * bool(whole_ys)
+    if whole_ys:
+        legend.append(f"{_WHOLE_MODEL_MARK} {_WHOLE_MODEL}")
     heights = np.linspace(top, bottom, len(canvas))
     lines = [f"{y:10.1f} |{''.join(row)}".rstrip() for y, row in zip(heights, canvas, strict=True)]
-    start, end = (f"{x:.0f} {_AXES[by][1]}" for x in (left, right))
+    start, end = (f"{x:.0f} {_AXIS_UNITS[by]}" for x in (left, right))
     axis = [" " * 11 + "+" + "-" * _COLUMNS, " " * 12 + start + end.rjust(_COLUMNS - len(start))]
     return "\n".join([*legend, *lines, *axis])
 
@@ -87,11 +94,12 @@ def write_plot(curves: Sequence[Curve], by: str, path: Path) -> None:
     axes = figure.subplots()
     for curve in curves:
         axes.step(*curve.series(by), where="post", label=curve.label)
-    if (whole_model := curves[0].series(by, "whole_model_us"))[0]:
-        axes.plot(*whole_model, "ko", label=_WHOLE_MODEL)
+    whole_xs, whole_ys = curves[0].series(by, "whole_model_us")
+    if whole_ys:
+        axes.plot(whole_xs, whole_ys, "ko", label=_WHOLE_MODEL)
     for text in axes.legend(fontsize="small").get_texts():
         text.set_parse_math(False)
-    axes.set(xlabel=_AXES[by][1], ylabel="µs")
+    axes.set(xlabel=_AXIS_UNITS[by], ylabel="µs")
     axes.grid(alpha=0.3)
     try:
         with writing(path):

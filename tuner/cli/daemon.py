@@ -4,25 +4,15 @@ import os
 import sys
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
 import tuner
 from tuner.cli import options as opt
-from tuner.cli.common import console, print_json, print_report, table
+from tuner.cli.common import console, print_job, print_json, table
 from tuner.errors import GfxtuneError
-from tuner.parsing import parse_seconds, parse_shapes
-
-if TYPE_CHECKING:
-    from logs.jobs import JobStatus
-
-
-def print_job(job: "JobStatus", as_json: bool) -> None:
-    if as_json:
-        print_json(job)
-    else:
-        print(f"job {job.id} is {job.state}")
+from tuner.options import OPTIONS, TuningOptions
 
 
 def serve(
@@ -47,46 +37,24 @@ def serve(
     app.serve(Settings(log, folder, max_queue, max_upload, ray), host, port, access.usable(token))
 
 
+@opt.taking(OPTIONS)
 def submit(
     model: opt.Model,
-    target: opt.Target = None,
-    device: opt.Devices = None,
-    shape: opt.Shapes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    max_threads: opt.MaxThreads = None,
-    trials: opt.Trials = None,
-    time: opt.Time = None,
-    strategy: opt.Strategy = None,
-    seed: opt.Seed = 0,
-    schedules: opt.Schedules = None,
+    options: TuningOptions,
     wait: Annotated[bool, Option("--wait", help="Follow it to its end.")] = False,
     export: opt.Export = None,
     server: opt.Server = tuner.DEFAULT_SERVER,
     json: opt.Json = False,
 ) -> None:
     """Send a model to a daemon, with the options of tune."""
-    from tuner.cli.views import watching
+    from tuner.cli.views import print_report, watching
 
     if export:
         from tuner.exporting.folder import refuse_foreign_folder
 
         refuse_foreign_folder(export)
     client = tuner.connect(server)
-    job = client.submit(
-        model,
-        target=target,
-        device=device,
-        shapes=parse_shapes(shape or []),
-        inputs=inputs,
-        dtype=dtype,
-        max_threads=max_threads,
-        trials=trials,
-        time_s=parse_seconds(time),
-        strategy=strategy,
-        seed=seed,
-        schedules=schedules,
-    )
+    job = client.submit(model, **options)
     if not (wait or export):
         print_job(job, json)
         return
@@ -94,9 +62,8 @@ def submit(
     with watching(f"job {job.id} goes on; `gfxtune cancel {job.id}` stops it") as listener:
         job = client.wait(job.id, listener)
     if job.state != "done":
-        raise GfxtuneError(
-            f"job {job.id} {f'failed: {job.error}' if job.error else 'was cancelled'}"
-        )
+        outcome = f"failed: {job.error}" if job.error else "was cancelled"
+        raise GfxtuneError(f"job {job.id} {outcome}")
     report = client.export(export, run=job.run) if export else client.show(run=job.run)
     if json:
         print_json(asdict(job) | asdict(report))
@@ -112,9 +79,13 @@ def jobs(server: opt.Server = tuner.DEFAULT_SERVER, json: opt.Json = False) -> N
         return
     rows = [
         (
-            *(job.id, job.run or "-", job.state, job.name),
+            job.id,
+            job.run or "-",
+            job.state,
+            job.name,
             job.options.get("target") or job.options.get("device") or "-",
-            *(job.submitted, job.error or ""),
+            job.submitted,
+            job.error or "",
         )
         for job in listed
     ]

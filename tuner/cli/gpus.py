@@ -101,7 +101,7 @@ def verify(
 ) -> None:
     """Check a code object against a GPU's limits. Exits 1 if it breaks any."""
     from tuner.compiler.verification import verify_file
-    from tuner.job.options import resolve_target
+    from tuner.job.request import resolve_target
 
     violations = verify_file(file, resolve_target(target).arch, threads)
     if json:

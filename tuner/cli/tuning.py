@@ -1,7 +1,6 @@
 """The commands that work on a log."""
 
 import sys
-from dataclasses import astuple
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -9,64 +8,32 @@ from typer import Argument, Option
 
 import tuner
 from tuner.cli import options as opt
-from tuner.cli.common import print_json, print_report
-from tuner.cli.daemon import print_job
+from tuner.cli.common import print_job, print_json
 from tuner.cli.sources import LocalLog, chosen_run
 from tuner.errors import InputError
-from tuner.parsing import parse_seconds, parse_shapes
+from tuner.options import BUDGET_OPTIONS, OPTIONS, TuningOptions
 
 
+@opt.taking(OPTIONS)
 def tune(
     model: opt.Model,
-    target: opt.Target = None,
-    device: opt.Devices = None,
-    shape: opt.Shapes = None,
-    inputs: opt.Inputs = None,
-    dtype: opt.Dtype = None,
-    max_threads: opt.MaxThreads = None,
-    trials: opt.Trials = None,
-    time: opt.Time = None,
-    strategy: opt.Strategy = None,
-    seed: opt.Seed = 0,
-    schedules: opt.Schedules = None,
+    options: TuningOptions,
     export: opt.Export = None,
     ray: opt.Ray = None,
     log: opt.Log = tuner.DEFAULT_LOG,
     json: opt.Json = False,
 ) -> None:
     """Search for a model's fastest kernels, reusing what the log knows."""
-    from tuner.cli.views import watching
+    from tuner.cli.views import print_report, watching
 
-    if export:
-        from tuner.exporting.folder import refuse_foreign_folder
-
-        refuse_foreign_folder(export)
     with watching() as listener:
-        report = tuner.tune(
-            model,
-            target=target,
-            device=device,
-            shapes=parse_shapes(shape or []),
-            inputs=inputs,
-            dtype=dtype,
-            max_threads=max_threads,
-            trials=trials,
-            time_s=parse_seconds(time),
-            strategy=strategy,
-            seed=seed,
-            schedules=schedules,
-            ray=ray,
-            log=log,
-            listener=listener,
-        )
-        if export:
-            report = tuner.export(export, run=report.run, log=log, listener=listener)
+        report = tuner.tune(model, ray=ray, log=log, listener=listener, export=export, **options)
     print_report(report, json)
 
 
+@opt.taking(BUDGET_OPTIONS)
 def resume(
-    trials: opt.Trials = None,
-    time: opt.Time = None,
+    options: TuningOptions,
     run: opt.Run = None,
     ray: opt.Ray = None,
     log: opt.Log = tuner.DEFAULT_LOG,
@@ -75,9 +42,10 @@ def resume(
     json: opt.Json = False,
 ) -> None:
     """Continue a run to its budget, or queue a daemon's job again; --trials or --time adds."""
-    from tuner.cli.views import watching
+    from tuner.cli.views import print_report, watching
 
-    time_s = parse_seconds(time)
+    trials = options.get("trials")
+    time_s = options.get("time_s")
     if server is not None or job is not None:
         if server is None or job is None or run is not None:
             raise InputError("give --server and --job together, and no --run")
@@ -98,6 +66,8 @@ def show(
     json: opt.Json = False,
 ) -> None:
     """The task table of a run."""
+    from tuner.cli.views import print_report
+
     source, run = chosen_run(log, server, run, job)
     print_report(source.show(run=run), json)
 
@@ -126,9 +96,12 @@ def replay(
     if measure and server is not None:
         raise InputError("--measure needs the log and the GPU here, so not --server")
     source, run = chosen_run(log, server, run, job)
-    others = [(source, int(x)) if x.isdecimal() else (LocalLog(x), None) for x in overlay or []]
-    first = LocalLog(log, measure, device) if measure else source
-    curves = [Curve.of(*each) for each in ((first, run), *others)]
+    curves = [Curve.of(LocalLog(log, measure, device) if measure else source, run)]
+    for other in overlay or []:
+        if other.isdecimal():
+            curves.append(Curve.of(source, int(other)))
+        else:
+            curves.append(Curve.of(LocalLog(other), None))
     if tsv:
         write_tsv(curves, tsv)
     if plot:
@@ -174,7 +147,9 @@ def merge(
     if json:
         print_json(results)
         return
-    runs, trials, duplicates = map(sum, zip(*map(astuple, results), strict=True))
+    runs = sum(result.runs for result in results)
+    trials = sum(result.trials for result in results)
+    duplicates = sum(result.duplicates for result in results)
     print(f"added {runs} runs and {trials} trials; {duplicates} trials were there already")
 
 

@@ -13,7 +13,7 @@ from rich.live import Live
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 
-from tuner.cli.common import console, table
+from tuner.cli.common import console, print_json, table
 from tuner.job.listener import Listener
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ def basis(report: Report) -> str:
 def _row(task: TaskReport) -> list[object]:
     if task.latency_us is None:
         return [task.name, task.weight, "-", "-", "-", task.trials, "-"]
-    gflops, distance = task.flops / task.latency_us / 1e3, task.latency_us / task.roofline_us
+    gflops = task.flops / task.latency_us / 1e3
+    distance = task.latency_us / task.roofline_us
     figures = f"{task.latency_us:.1f}", f"{gflops:.0f}", f"{distance:.1f}x"
     return [task.name, task.weight, *figures, task.trials, task.strategy]
 
@@ -75,6 +76,13 @@ def full_view(report: Report) -> RenderableType:
     return Group(_task_table(report, report.tasks), "", *lines)
 
 
+def print_report(report: Report, as_json: bool) -> None:
+    if as_json:
+        print_json(report)
+    else:
+        console().print(full_view(report))
+
+
 def _fraction_done(report: Report) -> float | None:
     """Unknown for a run that goes on until it converges."""
     budget, spent = report.budget, report.spent
@@ -84,7 +92,8 @@ def _fraction_done(report: Report) -> float | None:
 
 class _Progress(Listener):
     def __init__(self, live: Live | None) -> None:
-        self.live, self.next_line = live, 0.0
+        self.live = live
+        self.next_line = 0.0
 
     def note(self, text: str) -> None:
         print(f"note: {text}", file=sys.stderr)

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any, TypeVar
+from typing import IO, Any, TypeVar, Unpack
 from urllib.parse import quote
 from zipfile import BadZipFile, ZipFile
 
@@ -14,16 +14,27 @@ from pydantic import TypeAdapter, ValidationError
 
 from logs.jobs import UNFINISHED, JobStatus
 from logs.records import CurvePoint
-from tuner import StrPath
+from tuner.arrays import write_arrays
+from tuner.choices import Choices
 from tuner.daemon.connection import Connection
 from tuner.errors import GfxtuneError, InputError, writing
+from tuner.frontend.sample import Sample
 from tuner.job.listener import Listener
-from tuner.job.options import Options, budget_of
 from tuner.job.report import Report
+from tuner.job.request import budget_of
+from tuner.options import (
+    FILE,
+    FLAGS,
+    OPTIONS,
+    StrPath,
+    TuningOptions,
+    as_written,
+    listing_options,
+    normalised,
+)
 from tuner.termination import unwinding_on_termination
 
 _PAGE = 1000
-_FORM_OPTIONS = "target", "device", "dtype", "max_threads", "strategy", "seed"
 Shape = TypeVar("Shape")
 
 
@@ -34,21 +45,34 @@ def _parsed(shape: type[Shape], data: Any) -> Shape:
         raise GfxtuneError("the server's answer is not that of a gfxtune daemon") from error
 
 
-def _model_files(model: str) -> list[tuple[str, str, Path]]:
+Upload = tuple[str, tuple[str, IO[bytes]]]
+"""A field of the form, with a file's name and content, as httpx takes it."""
+
+
+def _model_uploads(model: str, stack: ExitStack) -> list[Upload]:
+    """None for a built-in model."""
     from tuner.frontend.onnx_model import is_builtin, read_graph, weight_files
 
     if is_builtin(model):
         return []
-    weights = weight_files(read_graph(model), model).items()
-    return [("model", Path(model).name, Path(model)), *(("weights", *each) for each in weights)]
+    weights = weight_files(read_graph(model), model)
+    uploads = [("model", (Path(model).name, _opened(Path(model), stack)))]
+    return uploads + [("weights", (name, _opened(path, stack))) for name, path in weights.items()]
 
 
 def _sample_file(inputs: StrPath | Mapping[str, Any]) -> IO[bytes]:
-    from tuner.arrays import write_arrays
-    from tuner.job.sample import Sample
 
-    write_arrays(file := io.BytesIO(), Sample.of(inputs).arrays)
+    file = io.BytesIO()
+    write_arrays(file, Sample.of(inputs).arrays)
     return file
+
+
+def _file_field(name: str, value: Any) -> str | None:
+    """The field of the form that takes an option as a file, if its value is one."""
+    option = OPTIONS[name]
+    if option.kind is FILE:
+        return FLAGS[name]
+    return option.file_field if option.file_field and Path(value).is_file() else None
 
 
 class Client:
@@ -64,37 +88,25 @@ class Client:
     def _ask(self, shape: type[Shape], path: str, method: str = "GET", **request: Any) -> Shape:
         return _parsed(shape, self._connection.request(method, path, **request))
 
-    def submit(
-        self,
-        model: StrPath,
-        *,
-        inputs: StrPath | Mapping[str, Any] | None = None,
-        trials: int | None = None,
-        time_s: float | None = None,
-        **choices: Any,
-    ) -> JobStatus:
+    @listing_options
+    def submit(self, model: StrPath, **options: Unpack[TuningOptions]) -> JobStatus:
         """With the options of `tuner.tune`. It returns once the daemon has the job on its disk."""
-        options, budget = Options.of(**choices), budget_of(trials, time_s)
-        files = _model_files(str(model))
-        form: dict[str, Any] = {name: getattr(options, name) for name in _FORM_OPTIONS}
-        form |= {"key": uuid.uuid4().hex, "trials": budget.trials}
-        form["time"] = budget.seconds and f"{budget.seconds:f}s"
-        form["builtin"] = None if files else str(model)
-        form["shape"] = [
-            f"{name}={'x'.join(map(str, shape))}"
-            for name, shapes in options.shapes.items()
-            for shape in shapes
-        ]
-        if options.schedules:
-            files.append(("schedules", "schedules.json", Path(options.schedules)))
-        if options.target and Path(options.target).is_file():
-            files.append(("rocminfo", "rocminfo.txt", Path(form.pop("target"))))
+        given = normalised(options)
+        # What these refuse is not worth an upload.
+        Choices.among(given)
+        budget_of(given.get("trials"), given.get("time_s"))
         with ExitStack() as stack:
-            uploads = [(part, (name, _opened(path, stack))) for part, name, path in files]
-            if inputs is not None:
-                uploads.append(("inputs", ("inputs.npz", _sample_file(inputs))))
-            data = {name: value for name, value in form.items() if value is not None}
-            return self._ask(JobStatus, "api/jobs", "POST", data=data, files=uploads)
+            uploads = _model_uploads(str(model), stack)
+            form = {"key": uuid.uuid4().hex}
+            if not uploads:
+                form["builtin"] = str(model)
+            for name, value in given.items():
+                if field := _file_field(name, value):
+                    file = _sample_file(value) if name == "inputs" else _opened(Path(value), stack)
+                    uploads.append((field, (field, file)))
+                else:
+                    form |= as_written({name: value})
+            return self._ask(JobStatus, "api/jobs", "POST", data=form, files=uploads)
 
     def jobs(self) -> list[JobStatus]:
         """The latest first."""
@@ -113,19 +125,18 @@ class Client:
     def resume(
         self, number: int, *, trials: int | None = None, time_s: float | None = None
     ) -> JobStatus:
-        more = {"trials": trials, "time": None if time_s is None else f"{time_s:f}s"}
+        more = as_written({"trials": trials, "time_s": time_s})
         path = f"api/jobs/{number}/resume"
         return self._ask(JobStatus, path, "POST", repeatable=False, json=more)
 
     def wait(self, number: int, listener: Listener | None = None) -> JobStatus:
         """Until the job is done, has failed or is cancelled; a restart of the daemon is no end."""
-        events, told, listener = (
-            self._connection.events(f"api/jobs/{number}/events"),
-            0,
-            listener or Listener(),
-        )
+        listener = listener or Listener()
+        events = self._connection.events(f"api/jobs/{number}/events")
+        told = 0
         while True:
-            job = _parsed(JobStatus, (event := next(events))["job"])
+            event = next(events)
+            job = _parsed(JobStatus, event["job"])
             for note in job.notes[told:]:
                 listener.note(note)
             if job.state not in UNFINISHED:

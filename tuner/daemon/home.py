@@ -15,7 +15,9 @@ from typing import IO
 from tuner.errors import InputError
 from tuner.locking import locked
 
-MODEL, ROCMINFO, SCHEDULES = "model.onnx", "rocminfo.txt", "schedules.json"
+MODEL = "model.onnx"
+ROCMINFO = "rocminfo.txt"
+SCHEDULES = "schedules.json"
 SAMPLE = "inputs.npz"
 _MAX_NAME_PARTS = 32
 _ABANDONED_S = 24 * 3600

@@ -1,16 +1,17 @@
 """Quick work on what clients sent or the log holds. It may crash, so a worker does it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from gfxtune_runtime.devices import NoDeviceError
 from hwparams.gpu import Gpu
 from tuner.compiler.binary import Compiled
+from tuner.daemon.job_options import JobOptions
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import bind_variants, fingerprint, open_model
-from tuner.job.options import Options
-from tuner.job.sample import Sample
+from tuner.frontend.onnx_sample import fitted, with_sample_shapes
+from tuner.frontend.sample import Sample
 from tuner.measure.devices import Device, devices_of
 
 
@@ -29,8 +30,8 @@ class KernelReport:
 @dataclass(frozen=True)
 class Inspected:
     model_sha256: str
-    options: Options
-    """As its run will store them: with the shapes and the hash of any sample."""
+    options: JobOptions
+    """With the shapes and the hash of any sample."""
 
 
 def all_devices() -> list[Device]:
@@ -41,22 +42,24 @@ def all_devices() -> list[Device]:
     return devices
 
 
-def inspect_job(source: str, name: str, options: Options, sample: Path | None) -> Inspected:
+def inspect_job(source: str, name: str, options: JobOptions, sample_file: Path | None) -> Inspected:
     """Refuses what can be told to be wrong without importing the model."""
-    if options.strategy is not None:
-        from tuner.job.job import require_strategy
+    if options.choices.strategy is not None:
+        from tuner.job.job import require_strategy  # The strategies need TVM.
 
-        require_strategy(options)
+        require_strategy(options.choices)
     try:
         model = open_model(source)
-        if sample:
-            options = Sample.of(sample).completing(options, model)
+        if sample_file:
+            sample = fitted(Sample.of(sample_file), model)
+            choices = with_sample_shapes(options.choices, sample, model)
+            options = replace(options, choices=choices, sample_sha256=sample.sha256)
     except InputError as error:
         message = str(error).replace(source, name)
-        raise InputError(
-            message.replace(str(sample), "the sample") if sample else message
-        ) from error
-    bind_variants(model, options.variants, note=lambda _: None)
+        if sample_file:
+            message = message.replace(str(sample_file), "the sample")
+        raise InputError(message) from error
+    bind_variants(model, options.choices.variants, note=lambda _: None)
     return Inspected(fingerprint(model), options)
 
 

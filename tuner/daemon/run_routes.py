@@ -9,7 +9,6 @@ from fastapi.responses import FileResponse
 from logs.curve import curve
 from logs.records import CurvePoint
 from tuner.daemon import views
-from tuner.daemon.job_routes import json_response
 from tuner.daemon.service import Service
 from tuner.daemon.sharing import SharedReads
 from tuner.job.report import Report
@@ -36,15 +35,15 @@ def run_routes(service: Service, reads: SharedReads) -> APIRouter:
     @router.get("/{run}", response_model=Report)
     async def get_report(run: RunName) -> Response:
         """The task table, as `gfxtune show --json` gives it."""
-        return json_response(await reads.json(Report, views.report, service, _number(run)))
+        return await reads.response(Report, views.report, service, _number(run))
 
     @router.get("", response_model=list[views.RunSummary])
     async def list_runs(limit: Annotated[int, Query(ge=1, le=1000)] = 100) -> Response:
-        return json_response(await reads.json(list[views.RunSummary], views.runs, service, limit))
+        return await reads.response(list[views.RunSummary], views.runs, service, limit)
 
     @router.get("/{run}/curve", response_model=list[CurvePoint])
     async def get_curve(run: RunName) -> Response:
-        return json_response(await slow_reads.json(list[CurvePoint], curve_of, _number(run)))
+        return await slow_reads.response(list[CurvePoint], curve_of, _number(run))
 
     @router.get("/{run}/tasks/{task}")
     def get_schedule(run: RunName, task: str) -> views.Schedule:

@@ -2,30 +2,37 @@
 
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 from zipfile import ZipFile
 
-import tuner
 from logs.jobs import Queue, QueuedJob
 from logs.records import Budget
-from tuner.daemon.home import ROCMINFO, SAMPLE, SCHEDULES
+from tuner.daemon.home import SAMPLE, SCHEDULES
+from tuner.daemon.job_options import JobOptions
 from tuner.errors import writing
+from tuner.exporting.schedules import read_schedules
+from tuner.frontend.sample import Sample
 from tuner.job import lifecycle
+from tuner.job.context import Context
 from tuner.job.listener import Listener
-from tuner.job.options import Options
 from tuner.job.report import using_log
-from tuner.job.sample import Sample
-from tuner.job.stored import stored_options
+from tuner.job.request import Request
 
-PRELOAD = ["tuner.daemon.runner", "tuner.job.job", "tuner.exporting.writer"]
+PRELOAD = [
+    "tuner.daemon.runner",
+    "tuner.job.rebuilding",
+    "tuner.frontend.onnx_front_end",
+    "tuner.exporting.writer",
+]
 NICENESS = 5
 """A job takes every core, and the daemon must still answer."""
 
 
 class _Recorder(Listener):
     def __init__(self, queue: Queue, job: QueuedJob) -> None:
-        self.queue, self.job, self.notes = queue, job, list(job.notes)
+        self.queue = queue
+        self.job = job
+        self.notes = list(job.notes)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -36,27 +43,23 @@ class _Recorder(Listener):
         self.queue.update(self.job.id, run=run)
 
 
-def with_files(options: Options, folder: Path) -> Options:
-    """The files that came with a job, where the command line has their paths."""
-    files = {"target": folder / ROCMINFO, "schedules": folder / SCHEDULES}
-    return replace(options, **{name: str(path) for name, path in files.items() if path.exists()})  # type: ignore[arg-type]
-
-
 def run_job(job: QueuedJob, folder: Path, location: str, ray: str | None) -> None:
     """From where it stands, however often it has been cut short."""
     os.nice(NICENESS)
     with using_log(location) as log:
-        options = with_files(stored_options(log, job.options, f"job {job.id}"), folder)
-        context = lifecycle.Context(location, _Recorder(Queue(log), job), ray)
+        options = JobOptions.of(job, log)
+        context = Context(location, _Recorder(Queue(log), job), ray)
+        schedules = read_schedules(folder / SCHEDULES) if options.has_schedules else None
         if job.run is None:
             sample = Sample.of(folder / SAMPLE) if options.sample_sha256 else None
-            lifecycle.tune(job.model, options, job.budget, context, sample)
+            request = Request(options.choices_in(folder), job.budget, sample, schedules)
+            lifecycle.tune(job.model, request, context)
         elif not log.run(job.run).stopped:
-            lifecycle.resume(job.run, Budget(), context, options.schedules)
+            lifecycle.resume(job.run, Budget(), context, schedules=schedules)
 
 
 def zipped_bundle(run: int, location: str, folder: Path) -> str:
-    tuner.export(folder / "bundle", run=run, log=location)
+    lifecycle.export(folder / "bundle", run, Context(location, Listener()))
     # Weights do not compress.
     with writing("the daemon's copy of the bundle"), ZipFile(folder / "bundle.zip", "w") as archive:
         for path in sorted((folder / "bundle").rglob("*")):

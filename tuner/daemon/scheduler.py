@@ -40,14 +40,19 @@ class Scheduler:
         ray: str | None,
         resources_of: Callable[[QueuedJob], set[str]],
     ) -> None:
-        self._queue, self._home, self._resources_of = queue, home, resources_of
-        self._place = location, ray
+        self._queue = queue
+        self._home = home
+        self._location = location
+        self._ray = ray
+        self._resources_of = resources_of
         self._running: dict[int, _Running] = {}
         self._unrecorded: dict[int, tuple[_Outcome, ExitStack]] = {}
         """Of jobs that have ended, with their claims, until the log has taken it."""
         self._trouble: str | None = None
         self._spare: Worker | None = None
-        self._lock, self._wake, self._is_closed = threading.RLock(), threading.Event(), False
+        self._lock = threading.RLock()
+        self._wake = threading.Event()
+        self._is_closed = False
         self._thread = threading.Thread(target=self._loop, name="scheduler")
         self._thread.start()
 
@@ -134,7 +139,7 @@ class Scheduler:
         assert job is not None
         folder = self._home.job_folder(job.key)
         try:
-            worker.call(runner.run_job, job, folder, *self._place, deadline_s=None)
+            worker.call(runner.run_job, job, folder, self._location, self._ray, deadline_s=None)
         except ClosedError:
             return _Outcome(State.QUEUED)
         except GfxtuneError as error:
@@ -157,7 +162,8 @@ class Scheduler:
     def close(self) -> None:
         """Running jobs go back to the queue."""
         with self._lock:
-            self._is_closed, running = True, list(self._running.values())
+            self._is_closed = True
+            running = list(self._running.values())
         self.wake()
         self._thread.join()
         for each in running:

@@ -1,10 +1,9 @@
 """All that the daemon does, without HTTP. Any thread may call."""
 
 import threading
-import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
@@ -14,21 +13,24 @@ from hwparams.products import UnknownGpuError, find_product
 from logs.database import Access, DamagedLogError, LogDiskError, is_read_only
 from logs.jobs import FINISHED, UNFINISHED, Queue, QueuedJob, QueueFullError, State
 from logs.records import Budget
-from logs.store import Log
+from logs.store import Log, budget_columns
+from tuner.choices import Choices
 from tuner.daemon import inspection, runner
 from tuner.daemon.home import MODEL, ROCMINFO, SAMPLE, SCHEDULES, Home, store
+from tuner.daemon.job_options import JobOptions
 from tuner.daemon.reuse import answering_run
 from tuner.daemon.scheduler import Scheduler
 from tuner.errors import GfxtuneError, InputError, TrialError, writing
 from tuner.exporting.schedules import read_schedules
 from tuner.frontend.builtin import BUILTIN_MODELS
-from tuner.job.options import Options, extended, resolve_target
 from tuner.job.report import using_log
-from tuner.job.stored import stored_options
+from tuner.job.request import Request, extended, resolve_target
+from tuner.job.stored import require_intact_options
 from tuner.measure.devices import Device, choose_devices
 from tuner.workers import Pool
 
-INSPECTION_DEADLINE_S, EXPORT_DEADLINE_S = 300, 3600
+INSPECTION_DEADLINE_S = 300
+EXPORT_DEADLINE_S = 3600
 
 
 class NotFoundError(InputError):
@@ -48,19 +50,20 @@ class Settings:
 class Submission:
     name: str
     """Of the upload; without one, of a built-in model."""
-    options: Options
+    choices: Choices
     budget: Budget
-    model: IO[bytes] | None = None
-    weights: Sequence[tuple[str, IO[bytes]]] = ()
-    rocminfo: IO[bytes] | None = None
-    schedules: IO[bytes] | None = None
-    inputs: IO[bytes] | None = None
-    key: str = field(default_factory=lambda: uuid.uuid4().hex)
+    uploads: Mapping[str, IO[bytes]]
+    """By their field of the form."""
+    weights: Sequence[tuple[str, IO[bytes]]]
+    """With the names that the model gives these files."""
+    key: str
 
 
 class Service:
     def __init__(self, settings: Settings, log: Log, stack: ExitStack) -> None:
-        self.settings, self.log, self.queue = settings, log, Queue(log)
+        self.settings = settings
+        self.log = log
+        self.queue = Queue(log)
         with writing(f"the daemon's folder {settings.folder}"):
             self.home = Home(settings.folder)
         self._exporting = threading.Lock()
@@ -72,8 +75,8 @@ class Service:
         scheduler = Scheduler(self.queue, self.home, settings.log, settings.ray, self._resources)
         self.scheduler = stack.enter_context(closing(scheduler))
 
-    def _devices_for(self, options: Options) -> list[Device]:
-        backend, which = parse_device(options.device)
+    def _devices_for(self, choices: Choices) -> list[Device]:
+        backend, which = parse_device(choices.device)
         if not (devices := [device for device in self.devices if device.backend == backend]):
             raise NoDeviceError(f"the daemon has no {backend} GPU: a job with a target needs none")
         return choose_devices(which, devices)
@@ -82,55 +85,63 @@ class Service:
         """An estimate takes every core. So does a job whose GPU has gone, or whose options are
         damaged, for as long as it takes to fail."""
         try:
-            options = stored_options(self.log, job.options, f"job {job.id}")
-            if options.device is None:
+            choices = JobOptions.of(job, self.log).choices
+            if choices.device is None:
                 return {"cpu"}
-            return {"cluster"} if self.settings.ray else set(map(str, self._devices_for(options)))
+            return {"cluster"} if self.settings.ray else set(map(str, self._devices_for(choices)))
         except (GfxtuneError, DamagedLogError):
             return {"cpu"}
 
-    def _settled(self, request: Submission, files: Path) -> tuple[Options, Gpu | Device | None]:
-        """The options with their defaults, and what the job is for, if that is known here."""
-        options = request.options
-        if options.target is not None:
+    def _settled(self, submission: Submission, files: Path) -> JobOptions:
+        """The options with their defaults. The files that they name go into `files`."""
+        choices = submission.choices
+        if choices.target is not None:
             try:
-                find_product(options.target)  # so that it is never taken for a path
+                find_product(choices.target)  # so that it is never taken for a path
             except UnknownGpuError as error:
                 raise InputError(str(error)) from error
-        if request.rocminfo:
-            store(request.rocminfo, files, ROCMINFO)
-            options = replace(options, target=ROCMINFO)
-        if request.schedules:
-            schedules = read_schedules(store(request.schedules, files, SCHEDULES))
-            options = schedules.completing(options) if request.budget == Budget() else options
-            options = replace(options, schedules=SCHEDULES)
-        if (target := runner.with_files(options, files).target) is not None:
-            options.capped(gpu := resolve_target(target))
-            return options, gpu
-        backend, which = parse_device(options.device)
-        options = replace(options, device=f"{backend}:{which or 'all'}")
-        return options, None if self.settings.ray else self._devices_for(options)[0]
+        if rocminfo := submission.uploads.get("rocminfo"):
+            store(rocminfo, files, ROCMINFO)
+            choices = replace(choices, target=ROCMINFO)
+        if upload := submission.uploads.get("schedules"):
+            schedules = read_schedules(store(upload, files, SCHEDULES))
+            choices = Request(choices, submission.budget, schedules=schedules).completed_choices
+        if choices.target is None:
+            backend, which = parse_device(choices.device)
+            choices = replace(choices, device=f"{backend}:{which or 'all'}")
+        return JobOptions(choices, has_schedules="schedules" in submission.uploads)
+
+    def _place(self, choices: Choices) -> Gpu | Device | None:
+        """What a job is for. That is not known here for a cluster's GPUs."""
+        if choices.target is not None:
+            gpu = resolve_target(choices.target)
+            choices.capped(gpu)  # refuses too few threads
+            return gpu
+        return None if self.settings.ray else self._devices_for(choices)[0]
 
     def _stored_model(
-        self, request: Submission, options: Options, scratch: Path, sample: Path | None
+        self, submission: Submission, options: JobOptions, scratch: Path, sample: Path | None
     ) -> tuple[str, inspection.Inspected]:
         """Its source, and what a look at it showed."""
-        source = request.name
-        if request.model:
-            source = str(store(request.model, scratch, MODEL))
-            for name, content in request.weights:
+        source = submission.name
+        if upload := submission.uploads.get("model"):
+            source = str(store(upload, scratch, MODEL))
+            for name, content in submission.weights:
                 store(content, scratch, name)
         elif source not in BUILTIN_MODELS:
             raise InputError(f"upload a model, or name one of {', '.join(BUILTIN_MODELS)}")
         try:
             inspected = self._inspector.call(
                 inspection.inspect_job,
-                *(source, request.name, options, sample),
+                source,
+                submission.name,
+                options,
+                sample,
                 deadline_s=INSPECTION_DEADLINE_S,
             )
         except TrialError as error:
-            raise InputError(f"cannot read {request.name}: {error}") from error
-        if request.model:
+            raise InputError(f"cannot read {submission.name}: {error}") from error
+        if upload:
             source = str(self.home.keep_model(scratch, inspected.model_sha256))
         return source, inspected
 
@@ -151,24 +162,26 @@ class Service:
                 self.home.drop_job_files(job.key)
                 raise
 
-    def submit(self, request: Submission) -> QueuedJob:
+    def submit(self, submission: Submission) -> QueuedJob:
         """Once it returns, the job and its files are on the disk."""
-        if earlier := self.queue.with_key(request.key):
+        if earlier := self.queue.with_key(submission.key):
             return earlier
         self.require_room()
         with self.home.scratch() as files, self.home.scratch() as upload:
-            options, place = self._settled(request, files)
-            sample = store(request.inputs, files, SAMPLE) if request.inputs else None
-            model, inspected = self._stored_model(request, options, upload, sample)
+            options = self._settled(submission, files)
+            place = self._place(options.choices_in(files))
+            inputs = submission.uploads.get("inputs")
+            sample = store(inputs, files, SAMPLE) if inputs else None
+            model, inspected = self._stored_model(submission, options, upload, sample)
             job = QueuedJob(
-                request.key,
-                request.name,
-                asdict(inspected.options),
-                request.budget,
+                submission.key,
+                submission.name,
+                inspected.options.to_json(),
+                submission.budget,
                 home=self.home.id,
                 model=model,
             )
-            wanted = inspected.model_sha256, inspected.options, request.budget
+            wanted = inspected.model_sha256, inspected.options, submission.budget
             if place and (run := answering_run(self.log, *wanted, place)):
                 run = self.log.start_run(replace(run, model=model))
                 job = replace(job, state=State.DONE, run=run.id)
@@ -196,14 +209,15 @@ class Service:
             raise GfxtuneError(f"job {number} is still {job.state}")
         self.scheduler.record_outcomes()
         self.require_room()
-        stored_options(self.log, job.options, f"job {number}")
+        require_intact_options(self.log, job.options, f"job {number}")
         budget = extended(job.budget, (0, job.budget.seconds or 0), more)
         if job.run is not None:
             run = self.log.run(job.run)
             left = extended(run.budget, self.log.spent(run), more)
             self.log.update_run(replace(run, budget=left, stopped=None))
-        limits = {"budget_trials": budget.trials, "budget_s": budget.seconds}
-        self.queue.update(number, FINISHED, state=State.QUEUED, error=None, **limits)
+        self.queue.update(
+            number, FINISHED, state=State.QUEUED, error=None, **budget_columns(budget)
+        )
         self.scheduler.wake()
         return self.job(number)
 
@@ -215,7 +229,8 @@ class Service:
 
     @contextmanager
     def zipped_bundle(self, number: int) -> Iterator[Path]:
-        run, job = self.log.run(number), self.queue.of_runs([number]).get(number)
+        run = self.log.run(number)
+        job = self.queue.of_runs([number]).get(number)
         if job and job.state in UNFINISHED and len(self.log.winners(run)) < len(run.tasks):
             raise GfxtuneError(f"job {job.id} has no result for some tasks yet")
         is_here = run.model in BUILTIN_MODELS or Path(run.model).exists()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
+from fastapi import Response
 from pydantic import TypeAdapter
 
 _adapter = cache(TypeAdapter)
@@ -29,3 +30,6 @@ class SharedReads:
         if key not in self._waiting:
             self._waiting[key] = asyncio.create_task(in_turn())
         return await asyncio.shield(self._waiting[key])
+
+    async def response(self, shape: Any, read: Callable[..., Any], *args: Hashable) -> Response:
+        return Response(await self.json(shape, read, *args), media_type="application/json")

@@ -55,11 +55,19 @@ def _name(run: Run, job: JobStatus | None) -> str:
 
 def runs(service: Service, limit: int) -> list[RunSummary]:
     latest = service.log.runs(limit, with_tasks=False)
-    jobs, summaries = service.queue.of_runs([run.id for run in latest]), []
+    jobs = service.queue.of_runs([run.id for run in latest])
+    summaries = []
     for run in latest:
-        job, setup = jobs.get(run.id), run.setup
-        about = _name(run, job), setup.gpu["name"], setup.measured
-        summaries.append(RunSummary(run.id, *about, job.id if job else None))
+        job = jobs.get(run.id)
+        summaries.append(
+            RunSummary(
+                run=run.id,
+                model=_name(run, job),
+                gpu=run.setup.gpu["name"],
+                measured=run.setup.measured,
+                job=job.id if job else None,
+            )
+        )
     return summaries
 
 

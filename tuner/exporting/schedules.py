@@ -9,11 +9,13 @@ from typing import Any
 from hwparams.products import PRODUCTS
 from logs.instruction_numbers import with_instruction_named
 from logs.records import Run, Trial
+from tuner.choices import Choices
 from tuner.errors import InputError
 from tuner.frontend.kept import Kept
-from tuner.job.options import Options
 
 FORMAT = 1
+_CHOICES = "shapes", "dtype", "max_threads"
+"""Those that the file keeps, besides the GPU."""
 _DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
@@ -27,7 +29,7 @@ def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
         for entry in run.tasks
     ]
     setup = {"arch": run.setup.arch, "gpu": run.setup.gpu["name"], "measured": run.setup.measured}
-    options = {name: run.options[name] for name in ("shapes", "dtype", "max_threads")}
+    options = {name: run.options[name] for name in _CHOICES}
     if kept := run.options.get("kept_in_fp32"):
         options["kept_in_fp32"] = kept
     head = json.dumps({"format": FORMAT, **setup, "compiler": run.setup.compiler, **options})
@@ -37,27 +39,26 @@ def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
 
 @dataclass(frozen=True)
 class Schedules:
-    winners: list[Trial]
+    winners: dict[str, Trial]
+    """By the key of their task."""
+    task_names: set[str]
     arch: str
-    options: Options
+    compiler: str
+    choices: Choices
     """Those that they were tuned with."""
+    kept_in_fp32: Kept
 
     @property
     def digest(self) -> str:
-        return hashlib.sha256(repr(self.winners).encode()).hexdigest()[:12]
+        return hashlib.sha256(repr(list(self.winners.values())).encode()).hexdigest()[:12]
 
-    def completing(self, given: Options) -> Options:
+    def completing(self, given: Choices) -> Choices:
         """What the user left open is as it was then."""
-        then, has_gpu = self.options, given.target is not None or given.device is not None
-        return replace(
-            given,
-            target=given.target if has_gpu else then.target,
-            device=given.device if has_gpu else then.device,
-            shapes=given.shapes or then.shapes,
-            dtype=given.dtype or then.dtype,
-            max_threads=given.max_threads or then.max_threads,
-            kept_in_fp32=then.kept_in_fp32,
-        )
+        then = self.choices
+        if given.target is None and given.device is None:
+            given = replace(given, target=then.target, device=then.device)
+        left_open = [name for name in _CHOICES if not getattr(given, name)]
+        return replace(given, **{name: getattr(then, name) for name in left_open})
 
 
 def _knobs(written: dict[str, Any]) -> dict[str, int | str]:
@@ -74,15 +75,21 @@ def read_schedules(path: Path) -> Schedules:
             Trial(str(t["key"]), str(t["strategy"]), _knobs(t["knobs"])) for t in data["tasks"]
         ]
         shapes = data.get("shapes", {}).items()
-        options = Options(
+        choices = Choices(
             # Only a product's name, since a target may also be a file.
             target=data["gpu"] if not data["measured"] and data["gpu"] in PRODUCTS else None,
             device="cuda" if data["arch"].startswith("sm_") else None,
             shapes={name: [list(map(int, shape)) for shape in given] for name, given in shapes},
             dtype=data.get("dtype"),
             max_threads=int(data.get("max_threads") or 0) or None,
-            kept_in_fp32=Kept.from_json(data.get("kept_in_fp32", {})).to_json(),
         )
-        return Schedules(winners, data["arch"], options)
+        return Schedules(
+            winners={trial.task: trial for trial in winners},
+            task_names={str(task.get("name")) for task in data["tasks"]},
+            arch=data["arch"],
+            compiler=str(data.get("compiler")),
+            choices=choices,
+            kept_in_fp32=Kept.from_json(data.get("kept_in_fp32", {})),
+        )
     except _DAMAGE as error:
         raise InputError(f"cannot read {path} as a bundle's schedules.json: {error!r}") from error

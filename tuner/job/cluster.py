@@ -72,7 +72,8 @@ class _Cluster:
             raise InputError("the Ray cluster has no CPU to compile on")
         # Ray runs a call again, elsewhere, if its node dies.
         self._compile = ray.remote(num_cpus=1, max_retries=-1)(_compile)
-        self._closed, self._in_ray = False, threading.Condition()
+        self._closed = False
+        self._in_ray = threading.Condition()
         self._callers = 0
 
     @contextmanager
@@ -91,7 +92,8 @@ class _Cluster:
 
     def result(self, method: Any, *args: Any) -> Any:
         with self._connected():
-            reference, give_up = method.remote(*args), time.monotonic() + PATIENCE_S
+            reference = method.remote(*args)
+            give_up = time.monotonic() + PATIENCE_S
             while not ray.wait([reference], timeout=0.2)[0]:
                 if self._closed:
                     raise ClosedError
@@ -127,7 +129,8 @@ class _Cluster:
         answered = (
             ray.wait(list(asked), num_returns=len(asked), timeout=PATIENCE_S)[0] if asked else []
         )
-        found, reason = [], "none is free"
+        found = []
+        reason = "none is free"
         for reference in answered:
             with suppress(RayError):
                 devices, error = ray.get(reference)
@@ -139,7 +142,7 @@ class _Cluster:
         numbered = [replace(device, index=place) for place, (_, device) in enumerate(found)]
         chosen = [found[device.index] for device in choose_devices(which or "all", numbered)]
         # Ray frees the other GPUs as their handles go.
-        return [(_Station(self, holder), device) for holder, device in chosen]
+        return [Posting(_Station(self, holder), device) for holder, device in chosen]
 
     def close(self) -> None:
         with self._in_ray:

@@ -1,22 +1,31 @@
-"""The worker processes of a job. They start first, and import while the model is being read."""
+"""A crew is all the worker processes of one job: its compilers, and a station for each GPU.
+
+It may be on this machine or on a cluster. It starts first, and imports while the model is read.
+"""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
+from gfxtune_runtime.devices import NoDeviceError
 from tuner.measure.station import LocalStation, Posting
 from tuner.workers import Pool, Workers, usable_cores
 
 MAX_COMPILERS = 32
-EXPORT_COMPILERS = 1
-"""Writing a bundle compiles next to nothing."""
 
 
 @dataclass(frozen=True)
 class Crew:
     compilers: Workers
-    post: Callable[[str | None], list[Posting]]
-    """Puts a station on each of the identical GPUs that `--device` means."""
+    start_stations: Callable[[str | None], list[Posting]]
+
+    def post(self, device: str | None) -> list[Posting]:
+        """Puts a station on each of the identical GPUs that `--device` means."""
+        try:
+            return self.start_stations(device)
+        except NoDeviceError as error:
+            hint = "`gfxtune doctor` tells more, and `tune --target NAME` needs no GPU"
+            raise NoDeviceError(f"{error}; {hint}") from error
 
 
 @contextmanager
@@ -29,9 +38,15 @@ def start_crew(measuring: bool, max_compilers: int = MAX_COMPILERS) -> Iterator[
         def new_station() -> LocalStation:
             return stack.enter_context(closing(LocalStation()))
 
-        def post(spec: str | None) -> list[Posting]:
+        def start_stations(spec: str | None) -> list[Posting]:
             station = new_station()
             first, *others = station.find(spec)
-            return [(station, first), *((new_station(), device) for device in others)]
+            return [Posting(station, first), *(Posting(new_station(), other) for other in others)]
 
-        yield Crew(stack.enter_context(closing(Pool(count, ["tuner.job.worker_side"]))), post)
+        compilers = stack.enter_context(closing(Pool(count, ["tuner.job.worker_side"])))
+        yield Crew(compilers, start_stations)
+
+
+def export_crew() -> AbstractContextManager[Crew]:
+    """Writing a bundle compiles next to nothing."""
+    return start_crew(measuring=False, max_compilers=1)

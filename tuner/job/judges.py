@@ -1,4 +1,8 @@
-"""Gives a candidate its latency: an estimate with a check on the CPU, or a time on a GPU."""
+"""A judge compiles a candidate, checks its results and gives it a latency.
+
+There are two. The Estimator computes the latency from the GPU's profile, and checks on the CPU.
+The Measurer has a station check and time the candidate on a real GPU.
+"""
 
 import queue
 import threading
@@ -14,7 +18,7 @@ from tuner.compiler.pipeline import COMPILE_DEADLINE_S
 from tuner.compiler.utilities import compile_eviction
 from tuner.errors import GfxtuneError
 from tuner.job.worker_side import check_candidate, compile_and_estimate
-from tuner.measure.station import LostGpuError, Posting
+from tuner.measure.station import LostGpuError, Posting, Station
 from tuner.measure.timing import Eviction
 from tuner.search.candidates import Candidate
 from tuner.workers import Workers
@@ -46,7 +50,8 @@ class Estimator:
     compilers: Workers
 
     def __call__(self, task: Task, candidate: Candidate, best_us: float) -> Verdict:
-        what, call = (task, self.gpu, candidate), self.compilers.call
+        what = task, self.gpu, candidate
+        call = self.compilers.call
         compiled, latency_us = call(compile_and_estimate, *what, deadline_s=COMPILE_DEADLINE_S)
         if latency_us < best_us:
             call(
@@ -66,17 +71,20 @@ class Measurer:
         compilers: Workers,
         tasks: dict[Task, int],
     ) -> None:
-        self.gpu, self.compilers, eviction = gpu, compilers, None
+        self.gpu = gpu
+        self.compilers = compilers
+        eviction = None
         if evicted_bytes:
             kernel = compilers.call(
                 compile_eviction, gpu, evicted_bytes, deadline_s=COMPILE_DEADLINE_S
             )
             eviction = Eviction(kernel, evicted_bytes)
-        self._idle = queue.SimpleQueue[Posting | LostGpuError]()
+        self._idle = queue.SimpleQueue[Station | LostGpuError]()
         for station, device in postings:
             station.assign(device, eviction, tasks)
-            self._idle.put((station, device))
-        self._alive, self._counting = len(postings), threading.Lock()
+            self._idle.put(station)
+        self._alive = len(postings)
+        self._counting = threading.Lock()
         self._known_us: dict[tuple[Task, str], float] = {}
 
     def _lose_one(self, error: LostGpuError) -> None:
@@ -90,19 +98,22 @@ class Measurer:
             compile_and_estimate, task, self.gpu, candidate, deadline_s=COMPILE_DEADLINE_S
         )
         weights = STRATEGIES[candidate.strategy].weights(task, self.gpu, candidate.knobs)
-        key, what = (task, compiled.sha256 + repr(weights)), (task, weights, compiled, estimate_us)
+        # Different knobs may give the same code, which is timed once.
+        key = task, compiled.sha256 + repr(weights)
+        what = task, weights, compiled, estimate_us, best_us
         deadline_s = MEASURE_DEADLINE_S + _reference_s(task) + estimate_us * 1e-3
         while key not in self._known_us:
-            posting, is_lost = self._idle.get(), False
+            station = self._idle.get()
+            is_lost = False
             try:
-                if isinstance(posting, LostGpuError):
-                    raise GfxtuneError(str(posting))
+                if isinstance(station, LostGpuError):
+                    raise GfxtuneError(str(station))
                 if key not in self._known_us:
-                    self._known_us[key] = posting[0].measure((*what, best_us), deadline_s)
+                    self._known_us[key] = station.measure(what, deadline_s)
             except LostGpuError as error:
                 is_lost = True
                 self._lose_one(error)
             finally:
                 if not is_lost:
-                    self._idle.put(posting)
+                    self._idle.put(station)
         return Verdict(compiled, self._known_us[key], checked=True)

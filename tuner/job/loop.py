@@ -13,7 +13,7 @@ from logs.store import Log
 from tuner.errors import GfxtuneError, TrialError
 from tuner.job.judges import Judge
 from tuner.job.recall import RECALLED_TRIALS
-from tuner.search.candidates import Candidates
+from tuner.search.candidates import Candidate, Candidates
 from tuner.search.search import Search, is_final_stretch
 
 TICK_S = 0.1
@@ -64,6 +64,16 @@ class _Allowance:
         self.asked_since_converged = self.asked_since_converged + 1 if self.converged() else 0
 
 
+@dataclass(frozen=True)
+class _Asked:
+    """A candidate that the search has asked for."""
+
+    task: int
+    number: int
+    """Among that task's candidates."""
+    candidate: Candidate
+
+
 class Loop:
     def __init__(
         self,
@@ -75,36 +85,43 @@ class Loop:
         started: float,
     ) -> None:
         """`started` is when the time that this loop answers for began, by `time.monotonic`."""
-        self.log, self.run, self.spaces, self.search, self.judge = log, run, spaces, search, judge
+        self.log = log
+        self.run = run
+        self.spaces = spaces
+        self.search = search
+        self.judge = judge
         winners = log.winners(run)
         self._best_us = [getattr(winners.get(e.key), "latency_us", math.inf) for e in run.tasks]
         self._started = self._last_logged = started
-        self._writing, self._over = threading.Lock(), False
-        self._under_way: dict[Future[Trial], tuple[int, int]] = {}
+        self._writing = threading.Lock()
+        self._is_over = False
+        self._under_way: dict[Future[Trial], _Asked] = {}
 
-    def _untried(self, task: int, number: int) -> Trial:
-        candidate = self.spaces[task][number]
-        return Trial(self.run.tasks[task].key, candidate.strategy, candidate.knobs)
+    def _untried(self, asked: _Asked) -> Trial:
+        key = self.run.tasks[asked.task].key
+        return Trial(key, asked.candidate.strategy, asked.candidate.knobs)
 
-    def _tell(self, task: int, number: int, trial: Trial) -> None:
-        self.search.tell(task, number, trial.latency_us)
+    def _tell(self, asked: _Asked, trial: Trial) -> None:
+        self.search.tell(asked.task, asked.number, trial.latency_us)
         if trial.kept:
-            self._best_us[task] = min(self._best_us[task], trial.latency_us or math.inf)
+            self._best_us[asked.task] = min(self._best_us[asked.task], trial.latency_us or math.inf)
 
-    def _ask(self, only_unsolved: bool, local: bool) -> tuple[int, int] | None:
+    def _ask(self, only_unsolved: bool, local: bool) -> _Asked | None:
         """The log may know more than the search: its oldest trials, and another tuner's."""
-        while asked := self.search.ask(only_unsolved, local):
-            if (known := self.log.result_of(self.run, self._untried(*asked))) is None:
-                break
-            self._tell(*asked, known)
-        return asked
+        while picked := self.search.ask(only_unsolved, local):
+            task, number = picked
+            asked = _Asked(task, number, self.spaces[task][number])
+            if (known := self.log.result_of(self.run, self._untried(asked))) is None:
+                return asked
+            self._tell(asked, known)
+        return None
 
-    def _trial(self, task: int, number: int, best_us: float, after: list[Future[Trial]]) -> Trial:
+    def _trial(self, asked: _Asked, best_us: float, after: list[Future[Trial]]) -> Trial:
         """Runs in its own thread and logs there, so that no result waits for the search."""
-        candidates, trial, binary = self.spaces[task], self._untried(task, number), None
-        candidate = candidates[number]
+        trial = self._untried(asked)
+        binary = None
         try:
-            verdict = self.judge(candidates.task, candidate, best_us)
+            verdict = self.judge(self.spaces[asked.task].task, asked.candidate, best_us)
         except TrialError as error:
             trial = replace(trial, cause=error.cause, message=error.message)
         else:
@@ -119,7 +136,7 @@ class Loop:
             )
         wait(after)
         with self._writing:
-            if not self._over:
+            if not self._is_over:
                 now = time.monotonic()
                 self.log.add_trial(self.run, replace(trial, wall_s=now - self._last_logged), binary)
                 self._last_logged = now
@@ -127,9 +144,11 @@ class Loop:
 
     def _collect(self) -> None:
         """Estimates are taken one by one in the order asked, which makes such a run repeatable."""
-        watched = list(self._under_way)[: None if self.run.setup.measured else 1]
+        watched = list(self._under_way)
+        if not self.run.setup.measured:
+            watched = watched[:1]
         for future in wait(watched, TICK_S, FIRST_COMPLETED).done:
-            self._tell(*self._under_way.pop(future), future.result())
+            self._tell(self._under_way.pop(future), future.result())
         for task in self.search.hopeless():
             entry = self.run.tasks[task]
             failures = [
@@ -146,12 +165,13 @@ class Loop:
         self, budget: Budget, width: int, tick: Callable[[], None], only_unsolved: bool = False
     ) -> str:
         """Runs trials, `width` at a time, and says why it stopped."""
-        measured, under_way = self.run.setup.measured, self._under_way
+        measured = self.run.setup.measured
+        under_way = self._under_way
         allowance = _Allowance(
             budget,
             self._started,
             lambda: None if only_unsolved else self.search.converged(patient=measured),
-            LOCAL_TRIALS_A_TASK * len(self.spaces) * measured,
+            LOCAL_TRIALS_A_TASK * len(self.spaces) if measured else 0,
         )
         threads = ThreadPoolExecutor(width)
         try:
@@ -160,9 +180,8 @@ class Loop:
                     if (asked := self._ask(only_unsolved, allowance.is_ending)) is None:
                         break
                     after = [] if measured else list(under_way)[-1:]
-                    under_way[
-                        threads.submit(self._trial, *asked, self._best_us[asked[0]], after)
-                    ] = asked
+                    future = threads.submit(self._trial, asked, self._best_us[asked.task], after)
+                    under_way[future] = asked
                     allowance.count_trial()
                 if not under_way:
                     break
@@ -171,6 +190,6 @@ class Loop:
         finally:
             # Closing the workers, which comes next, ends the trials that are still under way.
             with self._writing:
-                self._over = True
+                self._is_over = True
             threads.shutdown(wait=False)
         return allowance.reason_to_stop or "every candidate has been tried"

@@ -8,10 +8,11 @@ from contextlib import suppress
 import numpy as np
 
 from hwparams.gpu import Gpu
-from logs.records import Run, Trial
-from logs.related import lessons, related_winners
+from logs.records import Run, TaskEntry, Trial
+from logs.related import lessons
 from logs.store import Log
 from strategies.tasks.serial import from_json
+from tuner.choices import Choices
 from tuner.search.candidates import Candidate, Candidates
 from tuner.search.progress import Space
 from tuner.search.search import Search
@@ -19,8 +20,9 @@ from tuner.search.search import Search
 HINTS_A_TASK = 3
 RECALLED_TRIALS = 5000
 """The latest of a run's own tasks; older ones are looked up if the search asks for them."""
-MAX_LESSONS, TRIALS_A_LESSON = 40, 200
-"""How many other tasks, and how many of their latest trials, the cost model learns from."""
+MAX_LESSONS = 40
+"""How many other tasks the cost model learns from."""
+TRIALS_A_LESSON = 200
 
 
 def _number(candidates: Candidates, trial: Trial) -> int | None:
@@ -36,28 +38,41 @@ def _teach(search: Search, candidates: Candidates, trials: Sequence[Trial]) -> N
         search.teach(features, candidates.estimates_us[numbers], latencies_us)
 
 
-def recalled_search(log: Log, run: Run, spaces: Sequence[Candidates], hints: list[Trial]) -> Search:
-    described = []
-    for entry, candidates in zip(run.tasks, spaces, strict=True):
-        preferred = candidates.of_strategy(run.setup.preferred_strategy)
-        about = entry.weight, entry.roofline_us, preferred if preferred.any() else None
-        described.append(
-            Space(candidates.features, candidates.feature_names, candidates.estimates_us, *about)
-        )
-    search = Search(described, run.options["seed"] + log.spent(run)[0])
+def _space(entry: TaskEntry, candidates: Candidates, strategy: str | None) -> Space:
+    preferred = candidates.of_strategy(strategy or "")
+    return Space(
+        candidates.features,
+        candidates.feature_names,
+        candidates.estimates_us,
+        entry.weight,
+        entry.roofline_us,
+        preferred if preferred.any() else None,
+    )
+
+
+def recalled_search(
+    log: Log, run: Run, spaces: Sequence[Candidates], choices: Choices, hints: Sequence[Trial]
+) -> Search:
+    """The first few `hints` of each task are tried before any other of its candidates."""
+    described = [
+        _space(entry, candidates, choices.strategy)
+        for entry, candidates in zip(run.tasks, spaces, strict=True)
+    ]
+    spent_trials, _ = log.spent(run)
+    search = Search(described, choices.seed + spent_trials)
     positions = {entry.key: position for position, entry in enumerate(run.tasks)}
     for trial in log.trials(run, RECALLED_TRIALS):
-        if (number := _number(spaces[task := positions[trial.task]], trial)) is not None:
+        task = positions.get(trial.task)
+        if task is not None and (number := _number(spaces[task], trial)) is not None:
             search.tell(task, number, trial.latency_us)
-    hinted = Counter[str]()
-    for trial in [hint for hint in hints if hint.task in positions] + related_winners(log, run):
-        task = positions[trial.task]
-        if (
-            hinted[trial.task] < HINTS_A_TASK
-            and (number := _number(spaces[task], trial)) is not None
-        ):
+    hinted = Counter[int]()
+    for hint in hints:
+        task = positions.get(hint.task)
+        if task is None or hinted[task] == HINTS_A_TASK:
+            continue
+        if (number := _number(spaces[task], hint)) is not None:
             search.hint(task, number)
-            hinted[trial.task] += 1
+            hinted[task] += 1
     if run.setup.measured:
         for lesson in lessons(log, run, MAX_LESSONS, TRIALS_A_LESSON):
             # Another release may have described its tasks in other terms, which teach nothing.

@@ -16,7 +16,8 @@ from logs.store import Log
 from tuner.benching.latency import bench
 from tuner.errors import InputError
 from tuner.exporting.writer import BundleWriter
-from tuner.job.model import reread_model
+from tuner.job.opening import reopened
+from tuner.job.workload import workload_of_run
 from tuner.measure.exclusion import sole_use
 
 MEASURED_POINTS = 6
@@ -31,13 +32,14 @@ class MeasuredPoint(CurvePoint):
 def measured_curve(log: Log, run: Run, device: str | None) -> list[MeasuredPoint]:
     device_for(run.setup.arch, device)
     with TemporaryDirectory() as scratch:
-        model = reread_model(run, note=lambda _: None)
-        points, folder = points_by_row(log, run), Path(scratch) / "bundle"
-        if not model.is_that_of(run):
+        workload = workload_of_run(reopened(run, None), run, note=lambda _: None)
+        points = points_by_row(log, run)
+        folder = Path(scratch) / "bundle"
+        if not workload.is_that_of(run):
             raise InputError(
                 "the compiler has changed since this run, so its kernels cannot be run again"
             )
-        writer = BundleWriter(model.graphs, log, run)
+        writer = BundleWriter(workload.graphs, log, run)
 
         def latency_us(bundle: Bundle) -> float:
             with closing(GpuModel([bundle], device)) as loaded, sole_use(loaded.device):

@@ -71,7 +71,9 @@ def reading_log(location: Location) -> AbstractContextManager[Log]:
 
 
 def report_of(log: Log, run: Run) -> Report:
-    winners, outcomes, tasks = log.winners(run), log.outcomes(run), []
+    winners = log.winners(run)
+    outcomes = log.outcomes(run)
+    tasks = []
     for entry in run.tasks:
         winner = winners.get(entry.key)
         tasks.append(

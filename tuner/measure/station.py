@@ -1,7 +1,10 @@
-"""A GPU and the worker that measures on it, which is replaced after a fault."""
+"""A station is the worker process that times candidates on one GPU, one at a time.
+
+After a fault or a hang it gets a new process, so that one bad candidate does not end the run.
+"""
 
 import time
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from strategies.tasks.task import Task
 from tuner.errors import GfxtuneError, TrialError
@@ -28,7 +31,11 @@ class Station(Protocol):
         """`what` is for `timing.measure`. Raises TrialError, or LostGpuError."""
 
 
-Posting = tuple[Station, Device]
+class Posting(NamedTuple):
+    """A station, and the GPU that it is to measure on."""
+
+    station: Station
+    device: Device
 
 
 class LocalStation:

@@ -9,6 +9,7 @@ import pytest
 from tests import fake_hip, models
 from tests.conftest import skip_without
 from tests.daemons import TOKEN, Daemon
+from tuner.options import FLAGS
 
 NAME = "<img src=x onerror=alert(1)>.onnx"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -59,8 +60,14 @@ def test_from_the_token_to_the_download(page, gfxtune, tuned, rocm):
         page.click("#submit > button")
         page.wait_for_selector("#problem >> text=the sample holds unknown")
         page.set_input_files("[name=inputs]", [])
+        offered = page.eval_on_selector_all("#submit [name]", "all => all.map(e => e.name)")
+        assert set(FLAGS.values()) - set(offered) == {"target", "device"}  # which are in "place"
+        assert page.get_attribute("[name=schedules]", "type") == "file"
+        page.click("#submit summary")
+        page.fill("[name=seed]", "7")
         page.click("#submit > button")
         page.wait_for_selector("#jobs .done")
+        assert daemon.client.job(1).options["seed"] == 7
         page.wait_for_selector("#curve .measured")
         assert NAME in page.inner_text("#jobs") and not page.locator("img").count()
         assert (

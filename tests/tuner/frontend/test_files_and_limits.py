@@ -11,16 +11,19 @@ from hwparams.products import find_product
 from hwparams.validation import MAX_ELEMENTS
 from tests import models
 from tests.kernels import compiled_choice
+from tuner.choices import Choices
 from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel
 from tuner.errors import InputError
 from tuner.frontend.example import example_inputs
+from tuner.frontend.interface import Findings
 from tuner.frontend.limits import MAX_NODES
-from tuner.job.model import read_model
-from tuner.job.options import Options
+from tuner.frontend.onnx_front_end import OnnxModel
+from tuner.job.workload import checked_workload
 
 
 def read(path, gpu=None, **options):
-    return read_model(str(path), Options(**options), gpu or find_product("r9-nano"), print)
+    gpu = gpu or find_product("r9-nano")
+    return checked_workload(OnnxModel(str(path)), Choices(**options), Findings(), None, gpu, print)
 
 
 def with_weights_in(location, folder, dims=(4, 4)):

@@ -8,6 +8,7 @@ import sqlite3
 import time
 from contextlib import closing, suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ import pytest
 import tuner
 from tests import models
 from tests.conftest import rows
+from tuner.frontend import onnx_front_end
+from tuner.job import workload
 
 MODEL = models.small_network()
 TUNE = "tune", "model.onnx", "--target", "mi210"
@@ -255,3 +258,17 @@ def test_code_that_is_damaged_in_the_log_is_never_exported(copied):
         log.execute("update binaries set data = substr(data, 1, 500)")
     assert "the log is damaged" in copied.error("export", "bundle")
     assert not (copied.folder / "bundle").exists()
+
+
+@pytest.mark.parametrize(("share_of_memory", "openings"), [(1, 1), (0, 2)])
+def test_tune_exports_the_model_in_hand_unless_it_is_too_large_to_hold(
+    gfxtune, monkeypatch, share_of_memory, openings
+):
+    opened = Mock(wraps=onnx_front_end.open_model)
+    monkeypatch.setattr(onnx_front_end, "open_model", opened)
+    monkeypatch.setattr(workload, "HELD_SHARE_OF_MEMORY", share_of_memory)
+    model = models.gemm(8, 16, 8)
+    places = {"log": gfxtune.folder / "gfxtune.db", "export": gfxtune.folder / "bundle"}
+    tuner.tune(models.saved(model, gfxtune.folder), target="mi50", trials=1, **places)
+    assert opened.call_count == openings
+    runs_right(gfxtune, model)

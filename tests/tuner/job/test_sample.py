@@ -9,10 +9,11 @@ import tuner
 from tests import models
 from tests.models import normal, parsed
 from tuner.arrays import read_arrays
+from tuner.choices import Choices
 from tuner.errors import InputError
 from tuner.frontend.onnx_model import bind_shapes
-from tuner.job.options import Options
-from tuner.job.sample import Sample
+from tuner.frontend.onnx_sample import fitted, with_sample_shapes
+from tuner.frontend.sample import Sample
 
 
 def overflows_on_large_inputs():
@@ -57,7 +58,7 @@ def test_what_a_sample_shows_holds_for_other_shapes_and_another_compiler(tmp_pat
     choices = {"target": "mi210", "dtype": "fp16", "trials": 2, "shapes": {"x": [3, 7, 16]}}
     sample = {"x": normal(1, 5, 16, scale=5e3)}
     tuner.tune(models.saved(model, tmp_path), inputs=sample, log=log, **choices)
-    for module in ("job", "lifecycle", "model"):
+    for module in ("job", "lifecycle", "workload"):
         monkeypatch.setattr(f"tuner.job.{module}.compiler_identity", lambda: "a later release")
     tuner.export(tmp_path / "bundle", log=log)
     inputs = {"x": normal(3, 7, 16, scale=5e3)}
@@ -73,8 +74,12 @@ def lookup():
 
 def test_a_shape_that_is_given_wins_and_the_sample_fills_in_the_rest():
     sample = Sample.of({"mask": np.ones((1, 9), bool), "ids": [list(range(9))]})
-    assert sample.completing(Options(), lookup()).shapes == {"ids": [[1, 9]], "mask": [[1, 9]]}
-    options = sample.completing(Options(shapes={"ids": [[2, 4], [8, 4]]}), lookup())
+    sample = fitted(sample, lookup())
+    assert with_sample_shapes(Choices(), sample, lookup()).shapes == {
+        "ids": [[1, 9]],
+        "mask": [[1, 9]],
+    }
+    options = with_sample_shapes(Choices(shapes={"ids": [[2, 4], [8, 4]]}), sample, lookup())
     assert options.shapes["mask"] == [[2, 4], [8, 4]]
     assert bind_shapes(lookup(), options.variants[1])[0] == {"ids": (8, 4), "mask": (8, 4)}
 

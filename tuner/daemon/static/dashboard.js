@@ -212,6 +212,10 @@ async function refresh() {
       draw("[name=place]", [devices, await get("targets")], placesView);
       if (!devices.length) $("[name=place]").value = "target=mi300x";
     }
+    if (!drawn.has("#more-options")) {
+      const schema = await (await fetch("openapi.json")).json();
+      draw("#more-options", schema.components.schemas.JobForm.properties, moreOptionsView);
+    }
     if (own !== round) return;
     showLogin(false);
     draw("#devices", devices, devicesView);
@@ -230,14 +234,33 @@ async function refresh() {
   if (own === round) timer = setTimeout(refresh, POLL_MS);
 }
 
+// The page has controls of its own for the common options. The API's schema gives the others.
+function moreOptionsView(fields) {
+  const covered = ["model", "weights", "builtin", "key", "target", "device"];
+  const others = Object.entries(fields).filter(([name]) => !covered.includes(name) && !$("#submit").elements[name]);
+  return others.map(([name, field]) => {
+    const kind = field.anyOf?.[0] ?? field;
+    const isFile = kind.contentMediaType || kind.format === "binary";
+    const type = isFile ? "file" : kind.type === "integer" ? "number" : "text";
+    const control = kind.type === "array" ? make("textarea", { name, rows: 1 }) : make("input", { name, type });
+    return make("label", { title: field.description ?? "" }, name.replace("_", " "), control);
+  });
+}
+
+function valuesOf(control) {
+  if (control.type === "file") return [...control.files];
+  return control.value.split("\n").map((line) => line.trim()).filter(Boolean);
+}
+
 async function submit(form) {
-  const body = new FormData(), files = [...form.files.files];
+  const body = new FormData();
+  const files = valuesOf(form.files);
   const model = files.find((file) => file.name.toLowerCase().endsWith(".onnx")) ?? files[0];
   for (const file of files) body.append(file === model ? "model" : "weights", file);
-  for (const file of form.inputs.files) body.append("inputs", file);
-  body.append(...form.place.value.split("="));
-  for (const name of ["dtype", "time", "trials"]) if (form[name].value) body.append(name, form[name].value);
-  for (const shape of form.shapes.value.split("\n")) if (shape.trim()) body.append("shape", shape.trim());
+  if (!form.rocminfo.files.length) body.append(...form.place.value.split("="));
+  for (const control of form.querySelectorAll("[name]:not([name=files], [name=place])")) {
+    for (const value of valuesOf(control)) body.append(control.name, value);
+  }
   const job = await (await request("jobs", { method: "POST", body })).json();
   Object.assign(chosen, { job: job.id, run: null, task: null });
 }

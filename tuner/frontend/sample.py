@@ -2,10 +2,10 @@
 
 import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -13,10 +13,6 @@ from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, kind_of
 from tuner.arrays import read_arrays
 from tuner.errors import InputError
-from tuner.job.options import Options
-
-if TYPE_CHECKING:
-    import onnx
 
 
 def _as_array(name: str, value: Any) -> Array:
@@ -67,26 +63,9 @@ class Sample:
             digest.update(array.tobytes())
         return digest.hexdigest()
 
-    def fitted_to(self, model: "onnx.ModelProto") -> "Sample":
-        """In the order and the types of the model's inputs."""
-        from tuner.frontend.onnx_model import bind_shapes, dtype_of, inputs_of, refuse_unsupported
-
-        refuse_unsupported(model)
-        dtypes = {value.name: dtype_of(value) for value in inputs_of(model)}
+    def converted(self, dtypes: Mapping[str, str]) -> "Sample":
+        """In the order and the types of a model's inputs."""
         if self.arrays.keys() != dtypes.keys():
             held = ", ".join(self.arrays) or "nothing"
             raise InputError(f"the model takes {', '.join(dtypes)}, but the sample holds {held}")
-        try:
-            bind_shapes(model, self.shapes)
-        except InputError as error:
-            raise InputError(f"the sample does not fit the model: {error}") from error
         return Sample({name: _converted(name, self.arrays[name], dtypes[name]) for name in dtypes})
-
-    def completing(self, options: Options, model: "onnx.ModelProto") -> Options:
-        """With the sample's hash, and with its sizes wherever `--shape` leaves one open."""
-        from tuner.frontend.onnx_model import bind_shapes
-
-        fitted = self.fitted_to(model)
-        variants = [bind_shapes(model, given, fitted.shapes)[0] for given in options.variants]
-        shapes = {name: [list(variant[name]) for variant in variants] for name in fitted.arrays}
-        return replace(options, shapes=shapes, sample_sha256=fitted.sha256)
