@@ -31,12 +31,13 @@ class Cuda(Driver):
             library = ctypes.CDLL("libcuda.so.1")
         except OSError as error:
             raise DriverError(f"the CUDA driver cannot be loaded: {error}") from error
-        shared = {name: (row[1], row[2]) for name, row in FUNCTIONS.items()}
+        shared = {name: (symbol, types) for name, (_, symbol, types) in FUNCTIONS.items()}
         super().__init__(library, shared | _OWN_FUNCTIONS)
         self._contexts: dict[int, int] = {}
 
     def report(self, index: int) -> Report:
-        name, values = self.text("name", index), self.numbers(_ATTRIBUTES, index)
+        name = self.text("name", index)
+        values = self.numbers(_ATTRIBUTES, index)
         major, minor = (self.number("attribute", code, index) for code in (_MAJOR, _MINOR))
         return Report("cuda", f"sm_{major}{minor}", name, values, integrated=False)
 

@@ -84,7 +84,8 @@ class Hip(Driver):
             "properties": (properties, [c_void_p, c_int]),
             "select": ("hipSetDevice", [c_int]),
         }
-        super().__init__(library, {name: (row[0], row[2]) for name, row in FUNCTIONS.items()} | own)
+        shared = {name: (symbol, types) for name, (symbol, _, types) in FUNCTIONS.items()}
+        super().__init__(library, shared | own)
 
     def report(self, index: int) -> Report:
         properties = ctypes.create_string_buffer(4096)

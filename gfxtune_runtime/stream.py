@@ -19,7 +19,9 @@ ALIGNMENT = 256
 """Of buffers that share an allocation."""
 NOT_READY = 600
 _NO_GRAPHS = (801, 900, 901)
-_NON_BLOCKING = _THREAD_LOCAL = 1
+"""Not supported, capture not supported, and capture invalidated."""
+_NON_BLOCKING = 1
+_THREAD_LOCAL = 1
 _DISABLE_TIMING = 2
 _DELAY_FILLS = (0, 1, 4, 32)
 """Ever longer delays before a sample, in fills of a spare buffer. A fill keeps the GPU busy for
@@ -34,7 +36,9 @@ class Stream:
     """What it makes lives until `close`, or to the end of a `scope`."""
 
     def __init__(self, driver: Driver, index: int) -> None:
-        self.driver, self.index, self.has_graphs = driver, index, True
+        self.driver = driver
+        self.index = index
+        self.has_graphs = True
         self._is_stuck = False
         driver.select(index)
         self._scopes = [ExitStack()]
@@ -113,7 +117,8 @@ class Stream:
 
     def graph(self, work: Sequence[Work]) -> Work:
         """All of `work` in one call; as plain launches where the device has no graphs."""
-        driver, graph = self.driver, pointer()
+        driver = self.driver
+        graph = pointer()
         try:
             driver.call("begin_capture", self.handle, _THREAD_LOCAL)
             try:
@@ -179,7 +184,9 @@ class Stream:
         for the host: through ROCm 6.3, that dispatches even a graph's kernels one by one. The
         sample is then taken again behind a longer delay, for as long as there is one to try.
         """
-        elapsed_ms, times, delays = c_float(), [], list(_DELAY_FILLS)
+        elapsed_ms = c_float()
+        times = []
+        delays = list(_DELAY_FILLS)
         with self.scope():
             pairs = [(self._timing_event(), self._timing_event()) for _ in range(samples)]
             for start, stop in pairs:

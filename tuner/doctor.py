@@ -72,7 +72,8 @@ def _variables(root: Path, visible: int) -> Iterator[Finding]:
 
 def _kernel_settings(root: Path) -> Iterator[Finding]:
     groups = (root / "sys/bus/pci/drivers/amdgpu").glob("*/iommu_group/type")
-    modes, has_iommu = {_text(group) for group in groups}, any((root / "sys/class/iommu").glob("*"))
+    modes = {_text(group) for group in groups}
+    has_iommu = any((root / "sys/class/iommu").glob("*"))
     passes_through = re.search(r"\biommu(=pt|\.passthrough=1)\b", _text(root / "proc/cmdline"))
     if has_iommu and not passes_through and modes != {"identity"}:
         message = "the IOMMU is on without iommu=pt, which can hang or slow a GPU's copies"
@@ -112,7 +113,8 @@ def _load_library() -> None:
 def _longest_wait_ms() -> float:
     """The slowest of many blocking waits for a copy that takes microseconds."""
     with closing(find_devices(None)[0].open()) as stream:
-        copy, waits_ms = stream.download(stream.pinned(4096), stream.allocate(4096)), []
+        copy = stream.download(stream.pinned(4096), stream.allocate(4096))
+        waits_ms = []
         for _ in range(_WAITS):
             copy()
             started = time.perf_counter()

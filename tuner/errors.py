@@ -28,7 +28,8 @@ class TrialError(GfxtuneError):
 
     def __init__(self, cause: str, message: str) -> None:
         super().__init__(cause, message)
-        self.cause, self.message = cause, message
+        self.cause = cause
+        self.message = message
 
     def __str__(self) -> str:
         return self.message

@@ -22,7 +22,8 @@ from tuner.errors import InputError, StorageError, writing
 from tuner.exporting.ownership import JOURNAL, files_in, journal_of, listing_of
 from tuner.locking import locked
 
-_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 _WORK = ".gfxtune-export"
 _AS_GOOD_AS_EMPTY = {_WORK, "lost+found"}
 _STAGED, _ASIDE, _SCRAP = "new", "old", "scrap"
@@ -63,7 +64,9 @@ def _clear_the_way(folder: Path, new: set[Path]) -> set[Path]:
 
 
 def _manifests_last(names: set[Path]) -> list[Path]:
-    return sorted(names, key=lambda name: (name.name == MANIFEST, name == Path(MANIFEST)))
+    """And the topmost manifest last of all."""
+    manifests = {name for name in names if name.name == MANIFEST}
+    return [*(names - manifests), *sorted(manifests, key=lambda name: -len(name.parts))]
 
 
 def _move_in(work: Path, folder: Path, old: set[Path], new: set[Path]) -> None:

@@ -47,14 +47,18 @@ class LocalStation:
         return self._worker.call(find_devices, spec, deadline_s=RECOVERY_S)
 
     def assign(self, device: Device, eviction: Eviction | None, tasks: dict[Task, int]) -> None:
-        self._device, self._bench = device, (eviction, tasks)
+        self._device = device
+        self._eviction = eviction
+        self._tasks = tasks
 
     def _open(self) -> None:
         """A new worker may find the GPU still being reset after the fault that ended the last."""
         give_up = time.monotonic() + RECOVERY_S
         while not self._is_open:
             try:
-                self._worker.call(open_bench, self._device, *self._bench, deadline_s=RECOVERY_S)
+                self._worker.call(
+                    open_bench, self._device, self._eviction, self._tasks, deadline_s=RECOVERY_S
+                )
                 self._is_open = True
             except GfxtuneError as error:
                 self._worker.kill()

@@ -14,6 +14,7 @@ from strategies.tasks.dtypes import Array
 from tuner.benching.latency import PeerTime
 from tuner.checking.tolerances import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE
 from tuner.errors import GfxtuneError, InputError, TrialError
+from tuner.frontend.onnx_model import fingerprint, open_model
 from tuner.job.report import reading_log
 from tuner.workers import Pool
 
@@ -45,8 +46,6 @@ class Job:
 
 
 def job_for(peer: str, bundle: Bundle, model: str | None, log: Location) -> Job:
-    from tuner.frontend.onnx_model import fingerprint, open_model
-
     if peer not in PEERS:
         raise InputError(f"cannot compare against {peer!r}: choose {' or '.join(PEERS)}")
     if importlib.util.find_spec(peer) is None:
