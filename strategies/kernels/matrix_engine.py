@@ -92,7 +92,8 @@ class MatrixEngine:
 
     def _line_of(self, column: Index) -> Index:
         """Where a column must lie for its sums to end up where `place` says."""
-        row, width = self.row, int(self.piece_width)
+        row = self.row
+        width = int(self.piece_width)
         piece, part, within_piece = digits(column, (0, row.parts, width))
         fragment, register = divmod(piece * width + within_piece, row.sums)
         run, within_run = divmod(register, row.run)
@@ -147,7 +148,8 @@ class MatrixEngine:
         )
 
     def slots(self, piece: int) -> list[tuple[int, int]]:
-        per_block, width = self.row.fragments * self.row.sums, int(self.piece_width)
+        per_block = self.row.fragments * self.row.sums
+        width = int(self.piece_width)
         line, first = divmod(piece * width, self._lane_columns)
         down, fragment = divmod(line, self.row.fragments)
         return [
@@ -160,14 +162,15 @@ class MatrixEngine:
 
     @property
     def cost(self) -> StepCost:
-        row, blocks = self.row, self.blocks_down * self.blocks_across
-        chunks = row.fragments * self._lane_chunks
-        reads = (self.blocks_down + self.blocks_across * (not self.direct)) * chunks
+        row = self.row
+        blocks = self.blocks_down * self.blocks_across
+        blocks_in_lds = self.blocks_down if self.direct else self.blocks_down + self.blocks_across
+        reads = blocks_in_lds * row.fragments * self._lane_chunks
+        held_chunks = reads + self.right_chunks if self.direct else reads
         products = self.left.outer * self.right.outer * self.left.depth
         calls = blocks * row.fragments * self._lane_depth // row.width
         return StepCost(
-            registers=self.pieces * self.piece_width
-            + (reads + self.direct * self.right_chunks) * 4,
+            registers=self.pieces * self.piece_width + held_chunks * (CHUNK_BYTES // WORD_BYTES),
             multiply_adds=0,
             other_instructions=self.slices * (reads + calls * self.arch.matrix_overlap),
             matrix_instructions=self.slices * calls,
@@ -189,7 +192,8 @@ class MatrixEngine:
 
     def _operands(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[list[Value]]:
         """For each block, a lane's words for each instruction of a slice."""
-        row, words = self.row, [word for chunk in chunks for word in unpack(chunk, 4)]
+        row = self.row
+        words = [word for chunk in chunks for word in unpack(chunk, 4)]
         shape = (
             -1,
             row.fragments,
@@ -204,7 +208,8 @@ class MatrixEngine:
     def multiply(
         self, sums: Registers, group: Index, member: Index, left: Staged, right: Staged
     ) -> None:
-        kernel, (first_row, first_column, line, part) = sums.kernel, self._wave(member)
+        kernel = sums.kernel
+        first_row, first_column, line, part = self._wave(member)
         kernel.use(self.row)
 
         def operands(tile: Staged, first: Index, blocks: int, number: int) -> list[list[Value]]:

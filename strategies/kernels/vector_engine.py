@@ -19,7 +19,8 @@ from strategies.kernels.builder import (
     unpack,
 )
 from strategies.kernels.engine import Staged, StepCost
-from strategies.kernels.layouts import PaddedLines, WordsAcross
+from strategies.kernels.layouts import CHUNK_BYTES, PaddedLines, WordsAcross
+from strategies.tasks.dtypes import count_in
 from strategies.tasks.index import Index
 
 WORDS = 4
@@ -47,7 +48,7 @@ class VectorEngine:
 
     @property
     def slice_depth(self) -> int:
-        return WORDS * (1 + self.dot2)
+        return int(count_in(CHUNK_BYTES, self._dtype))
 
     @property
     def left(self) -> PaddedLines:
@@ -72,8 +73,8 @@ class VectorEngine:
         products = self.slices * WORDS * self.pieces * WORDS
         return StepCost(
             registers=(self.pieces + self.thread_rows) * WORDS + 2 * self.thread_columns,
-            multiply_adds=products * (1 - self.dot2),
-            other_instructions=reads + products * self.dot2,
+            multiply_adds=0 if self.dot2 else products,
+            other_instructions=reads + products if self.dot2 else reads,
             lds_traffic_bytes=reads * self.groups * self.group_threads * 8,
         )
 
@@ -104,7 +105,9 @@ class VectorEngine:
         self, sums: Registers, group: Index, member: Index, left: Staged, right: Staged
     ) -> None:
         assert isinstance(left, Lds) and isinstance(right, Lds)
-        kernel, across, chunk = sums.kernel, self.thread_columns // WORDS, self.slice_depth
+        kernel = sums.kernel
+        across = self.thread_columns // WORDS
+        chunk = self.slice_depth
         fitting = max(MAX_UNROLLED_INSTRUCTIONS // (self.pieces * WORDS * WORDS), 1)
         # LLVM would lift all the reads of a very deep step to its top, and spill them.
         fitting = fitting if self.slices <= 8 else min(fitting, 2)
