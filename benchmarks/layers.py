@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from strategies.tasks.expression import Load, Op
+from strategies.tasks.expression import Load, Op, find_in, largest_load
 from strategies.tasks.index import volume
 from strategies.tasks.task import Contraction, Task
 
@@ -59,11 +59,13 @@ def peer_layer_us(task: Task, dtype: str, evicted_bytes: int) -> float | None:
     (batch, side, _), (taps, _, channels) = (
         [a.extent for a in axes] for axes in (body.rows, body.depth)
     )
-    pixels = task.buffers[body.left.buffer].size // (batch * channels * volume(body.batch))
+    pixels = task.buffers[largest_load(body.left).buffer].size // (
+        batch * channels * volume(body.batch)
+    )
     size = math.isqrt(pixels)
     image, kernel = [batch, channels * groups, size, size], [columns * groups, channels, taps, taps]
-    residual = any(not task.buffers[load.buffer].constant for load in body.epilogue.find(Load))
-    relu = any(op.name == "max" for op in body.epilogue.find(Op))
+    residual = any(not task.buffers[load.buffer].constant for load in find_in(body.values, Load))
+    relu = any(op.name == "max" for op in find_in(body.values, Op))
     return peer.convolution_us(
         image, kernel, round(size / side), (taps - 1) // 2, residual, relu, dtype, evicted_bytes
     )

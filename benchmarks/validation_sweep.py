@@ -20,7 +20,7 @@ from hwparams.gpu import Gpu
 from hwparams.products import find_product
 from strategies.interface import cross, keep, product, size_of
 from strategies.kernels.matrix_engine import matrix_tiles
-from strategies.kernels.tiling import Product
+from strategies.kernels.tiling import Tiling
 from strategies.kernels.vector_engine import vector_tiles
 from strategies.registry import STRATEGIES
 from strategies.tasks.task import Task
@@ -44,9 +44,7 @@ def sample(gpu: Gpu, count: int) -> Iterator[tuple[Task, Candidate]]:
             for name, tiles in (("tiled", vector_tiles), ("matrix", matrix_tiles)):
                 for knobs in tiles(gpu.arch, dtype):
                     knobs = cross(knobs, product(splits=(1,), buffers=(1, 2), prefetch=(1, 2, 3)))
-                    tiled = Product.of(task.contractions[0], task.buffers, task.output).tiled(
-                        gpu, knobs
-                    )
+                    tiled = Tiling.of(task).tiled(gpu, knobs)
                     near = (tiled.threads <= 2048) & (
                         tiled.lds_bytes <= 3 * gpu.arch.lds_bytes // 2
                     )

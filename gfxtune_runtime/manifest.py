@@ -44,10 +44,18 @@ class Launch:
     block: list[int]
     args: list[str]
     writes: str
+    """The first of the buffers that it writes."""
+    output_args: list[int]
+    """The places in `args` of all that it writes. Several launches may each write a part of one
+    buffer, and one of them may read another's part through another argument."""
     task: str
     llvm_ir: str | None = None
     dynamic_lds_bytes: int = 0
     """Always 0 for an AMD GPU."""
+
+    @property
+    def outputs(self) -> list[str]:
+        return [self.args[place] for place in self.output_args]
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ def _require(condition: object, what: str) -> None:
 
 
 def _validate_index_checks(manifest: Manifest) -> None:
-    filled = {*manifest.inputs, *(launch.writes for launch in manifest.launches)}
+    filled = set(manifest.inputs).union(*(launch.outputs for launch in manifest.launches))
     for check in manifest.index_checks:
         what = f"the index check of {check.buffer!r}"
         _require(check.buffer in filled, f"{what} is of no input, nor of what a launch writes")
@@ -41,8 +41,17 @@ def _validate_launch(launch: Launch, buffers: dict[str, BufferEntry]) -> None:
     for sizes in (launch.grid, launch.block):
         is_line = type(sizes[0]) is int and 0 < sizes[0] < 2**32 and sizes[1:] == [1, 1]
         _require(is_line, f"{sizes} is not a launch size")
-    _require(launch.writes in launch.args, f"{launch.task} writes no argument")
-    _require(buffers[launch.writes].role != "weight", f"{launch.task} writes a weight")
+    are_places = all(type(n) is int and 0 <= n < len(launch.args) for n in launch.output_args)
+    _require(are_places and launch.writes in launch.outputs, f"{launch.task} writes no argument")
+    for name in launch.outputs:
+        _require(buffers[name].role != "weight", f"{launch.task} writes a weight")
+
+
+def _parse_launch(fields: dict[str, Any], version: int) -> Launch:
+    if version == 1:
+        places = [n for n, name in enumerate(fields["args"]) if name == fields["writes"]]
+        fields = fields | {"output_args": places}
+    return Launch(**fields)
 
 
 def _validate_file_names(manifest: Manifest) -> None:
@@ -53,7 +62,7 @@ def _validate_file_names(manifest: Manifest) -> None:
 
 def parse_manifest(data: dict[str, Any]) -> Manifest:
     buffers = {name: BufferEntry(**entry) for name, entry in data["buffers"].items()}
-    launches = [Launch(**launch) for launch in data["launches"]]
+    launches = [_parse_launch(launch, data["format"]) for launch in data["launches"]]
     used = {name for launch in launches for name in launch.args}
     _validate_buffers(buffers, used, {*data["inputs"], *data["outputs"]})
     for launch in launches:

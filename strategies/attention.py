@@ -64,14 +64,10 @@ class _Fused:
 
     @cached_property
     def engines(self) -> tuple[Engine, Engine]:
-        keys, depth, columns = (
-            self.knobs["keys"],
-            volume(self.body.scores.depth),
-            self.body.mix.column.extent,
-        )
-        return _engine(self.gpu, self.knobs, keys, depth), _engine(
-            self.gpu, self.knobs, columns, keys
-        )
+        """For the scores, and for mixing the values."""
+        keys = self.knobs["keys"]
+        scoring = _engine(self.gpu, self.knobs, keys, volume(self.body.scores.depth))
+        return scoring, _engine(self.gpu, self.knobs, self.body.mix.column.extent, keys)
 
     @property
     def threads(self) -> Count:
@@ -109,11 +105,9 @@ class _Fused:
 
     @property
     def is_sensible(self) -> Count:
-        (first, second), keys, members = (
-            self.engines,
-            self.knobs["keys"],
-            self.threads // self.queries,
-        )
+        first, second = self.engines
+        keys = self.knobs["keys"]
+        members = self.threads // self.queries
         return (
             reduce(np.logical_and, [staging.fits for staging in self.stagings])
             & (first.right.outer == keys)
@@ -128,11 +122,9 @@ class _Fused:
 
     @property
     def footprint(self) -> Footprint:
-        costs, (queries, *walked), blocks = (
-            [e.cost for e in self.engines],
-            self.stagings,
-            self.blocks,
-        )
+        costs = [engine.cost for engine in self.engines]
+        queries, *walked = self.stagings
+        blocks = self.blocks
         batch, rows, _, _ = self.body.scores.sizes
         scores = self.queries * self.knobs["keys"]
 
@@ -162,13 +154,14 @@ class _Fused:
 class _Workgroup:
     def __init__(self, fused: _Fused, kernel: KernelBuilder) -> None:
         self.fused, self.kernel, (self.first, self.second) = fused, kernel, fused.engines
-        body, output = fused.body, fused.task.output
+        body = fused.body
         batch, tile = divmod(kernel.workgroup, ceil_div(volume(body.scores.rows), fused.queries))
         self.first_query = tile * fused.queries
-        heads = unravel(batch, body.scores.batch), unravel(batch, body.mix.batch)
         self.stagings = [
-            replace(staging, source=staging.source.at(heads[is_values]))
-            for staging, is_values in zip(fused.stagings, (0, 0, 1), strict=True)
+            replace(staging, source=staging.source.at(unravel(batch, user.batch)))
+            for staging, user in zip(
+                fused.stagings, (body.scores, body.scores, body.mix), strict=True
+            )
         ]
         dtypes = [*[self.first.left.dtype] * 4, "float32", "float32"]
         starts = accumulate(fused.lds_sizes[:-1], initial=0)
@@ -178,9 +171,9 @@ class _Workgroup:
         self.teams = Teams(
             kernel, int(fused.threads // fused.queries), True, fused.gpu.arch.wave_size
         )
-        self.scoring = Epilogue(Vectors(kernel, lane_axis(QUAD)), body.scores, output, batch)
+        self.scoring = Epilogue(Vectors(kernel, lane_axis(QUAD)), body.scores, batch)
         self.finishing = Epilogue(
-            Vectors(kernel, lane_axis(self.second.piece_width)), body.mix, output, batch
+            Vectors(kernel, lane_axis(self.second.piece_width)), body.mix, batch
         )
 
     def _fetch(self, held: list[Registers], block: Index) -> None:
@@ -278,9 +271,9 @@ class _Workgroup:
             for key in self._quads():
                 self.scoring.fetch(self.first_query + self.teams.team, start + key)
             with kernel.when(kernel.below(block, 1)):
-                self.stagings[0].commit(held[0], windows[0])
-            for side in (1, 2):
-                self.stagings[side].commit(held[side], windows[side])
+                self.stagings[0].commit(held[0], windows[0], self.first_query, Index())
+            self.stagings[1].commit(held[1], windows[1], start, Index())
+            self.stagings[2].commit(held[2], windows[2], Index(), start)
             kernel.barrier()
             if blocks > 1:
                 with kernel.when(kernel.below(block + 1, blocks)):
@@ -307,7 +300,7 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
         return
     keys = (16, 32, 64, 128, 256)
     on_waves = product(rows=(1, 2), down=(1, 2, 4), across=(1, 2, 4, 8), keys=keys)
-    usable = instructions_of(gpu.arch, task.body.mix.right.dtype)
+    usable = instructions_of(gpu.arch, task.precision)
     families: list[Knobs] = [{**on_waves, "instruction": row.name} for row in usable]
     families.append(
         product(rows=(1, 2, 4), down=(2, 4, 8, 16, 32), across=(4, 8, 16, 32), keys=keys)

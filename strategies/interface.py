@@ -52,8 +52,8 @@ class Kernel:
     name: str
     function: Any
     """The TIR."""
-    writes: str
-    """The one buffer that it stores to, and never reads."""
+    writes: tuple[str, ...]
+    """The buffers that it stores to, and never reads."""
     workgroups: int
     threads: int
     lds_bytes: int

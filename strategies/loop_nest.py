@@ -7,7 +7,6 @@ import numpy as np
 from hwparams.gpu import Gpu
 from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powers_of_two, product
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
-from strategies.tasks.expression import Reduce
 from strategies.tasks.index import volume
 from strategies.tasks.task import Attention, Contraction, LoopNest, Task
 
@@ -25,7 +24,7 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
     if is_wide or isinstance(task.body, Attention):
         return
     nest = _nest(task)
-    longest = max((volume(reduction.axes) for reduction in nest.value.find(Reduce)), default=1)
+    longest = max((volume(reduction.axes) for reduction in nest.reductions), default=1)
     knobs = product(
         threads=powers_of_two(gpu.arch.wave_size, 1024),
         members=powers_of_two(1, 1024),
@@ -45,14 +44,12 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
 
 
 def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
-    return [nest_footprint(_nest(task), task.output, gpu.arch, NestSchedule(**knobs))]
+    return [nest_footprint(_nest(task), gpu.arch, NestSchedule(**knobs))]
 
 
 def build(task: Task, gpu: Gpu, knobs: Knobs) -> Program:
     schedule = NestSchedule(**knobs)
-    return Program(
-        (nest_kernel("nest", _nest(task), task.buffers, task.output, gpu.arch, schedule),)
-    )
+    return Program((nest_kernel("nest", _nest(task), task.buffers, gpu.arch, schedule),))
 
 
 STRATEGY = Strategy("loop-nest", spaces, footprints, build)

@@ -23,8 +23,8 @@ from strategies.kernels.nest import widest_run
 from strategies.kernels.teams import Teams, exchange_bytes
 from strategies.kernels.values import Vectors, lane_axis
 from strategies.tasks.dtypes import bytes_of
-from strategies.tasks.expression import Load, within
-from strategies.tasks.index import as_index, ravel, substitute, unravel, volume
+from strategies.tasks.expression import largest_load, only_where, within
+from strategies.tasks.index import as_index, substitute, unravel, volume
 from strategies.tasks.task import Buffer, Contraction, LoopNest, Task, loaded_bytes
 
 MAX_ROWS = 4
@@ -44,11 +44,11 @@ def weights(task: Task, gpu: Gpu, knobs: Knobs) -> list[PackedWeight]:
     """A constant matrix is stored column by column."""
     body = task.body
     assert isinstance(body, Contraction)
-    if not task.buffers[body.right.buffer].constant:
+    if not task.is_constant(body.right):
         return []
     axes = (*body.batch, body.column, *body.depth)
-    buffer = Buffer("columns", body.right.dtype, volume(axes), constant=True)
-    return [PackedWeight(buffer, LoopNest(axes, body.right, ravel(axes)))]
+    buffer = Buffer("columns", body.dtype, volume(axes), constant=True)
+    return [PackedWeight(buffer, LoopNest.filling(buffer, axes, body.right))]
 
 
 @dataclass(frozen=True)
@@ -64,14 +64,12 @@ class _Matvec:
         assert isinstance(body, Contraction)
         for packed in weights(task, gpu, knobs):
             buffers[packed.buffer.name] = packed.buffer
-            body = replace(
-                body, right=Load(packed.buffer.name, packed.nest.store, body.right.dtype)
-            )
+            body = replace(body, right=packed.nest.stores[0].place)
         return _Matvec(body, buffers, _Schedule(**knobs), gpu.arch.wave_size)
 
     @property
     def width(self) -> int:
-        return widest_run(self.body.right, self.body.depth)
+        return widest_run(largest_load(self.body.right), self.body.depth)
 
     @property
     def trips(self) -> Count:
@@ -87,7 +85,7 @@ class _Matvec:
     def footprint(self) -> Footprint:
         schedule, (batch, rows, _, _) = self.schedule, self.body.sizes
         sums, vectors = rows * schedule.columns, self.trips * schedule.unroll
-        vector_bytes = bytes_of(self.width, self.body.right.dtype)
+        vector_bytes = bytes_of(self.width, largest_load(self.body.right).dtype)
         lds_bytes = exchange_bytes(
             schedule.threads, schedule.members, self.wave_size, sums, "float32"
         )
@@ -104,16 +102,16 @@ class _Matvec:
             cache_traffic_bytes=vectors * vector_bytes * schedule.threads * (loads - rows * 0.75),
             round_trips=self.trips,
             barriers=2 * (lds_bytes > 0),
-            memory_bytes=loaded_bytes(self.body.left, self.body.right, self.body.epilogue),
+            memory_bytes=loaded_bytes(*self.body.expressions),
         )
 
-    def emit(self, kernel: KernelBuilder, output: Buffer) -> None:
+    def emit(self, kernel: KernelBuilder) -> None:
         body, schedule, (_, rows, columns, depth) = self.body, self.schedule, self.body.sizes
         teams = Teams(kernel, schedule.members, True, self.wave_size)
         batch, block = divmod(kernel.workgroup, self.workgroups_per_batch)
         first = (block * teams.count + teams.team) * schedule.columns
         places = [(as_index(r), first + c) for r in range(rows) for c in range(schedule.columns)]
-        epilogue = Epilogue(Vectors(kernel, lane_axis(1)), body, output, batch)
+        epilogue = Epilogue(Vectors(kernel, lane_axis(1)), body, batch)
         for row, column in places:
             epilogue.fetch(row, column)
         sums = kernel.registers("sums", len(places), "float32")
@@ -129,8 +127,8 @@ class _Matvec:
             for at, (row, column) in enumerate(places):
                 here = point | unravel(row, body.rows) | {body.column: column.clamp(columns)}
                 left, right = (
-                    vectors(substitute(load, here).only_if(within(position, depth)))
-                    for load in (body.left, body.right)
+                    vectors(only_where(within(position, depth), substitute(operand, here)))
+                    for operand in (body.left, body.right)
                 )
                 for a, b in zip(left, right, strict=True):
                     sums[at] = multiply_add(a, b, sums[at])
@@ -167,9 +165,7 @@ def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
 
 def build(task: Task, gpu: Gpu, knobs: Knobs) -> Program:
     matvec = _Matvec.of(task, gpu, knobs)
-    kernel = build_kernel(
-        "matvec", matvec.buffers, lambda k: matvec.emit(k, task.output), matvec.footprint
-    )
+    kernel = build_kernel("matvec", matvec.buffers, matvec.emit, matvec.footprint)
     return Program((kernel,))
 
 

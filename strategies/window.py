@@ -16,9 +16,9 @@ from strategies.kernels.builder import KernelBuilder, build_kernel
 from strategies.kernels.nest import accumulate, widest_run
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
 from strategies.tasks.dtypes import bytes_of
-from strategies.tasks.expression import TRUE, Load, Op, Reduce, within
+from strategies.tasks.expression import TRUE, Load, Op, Reduce, find_in, within
 from strategies.tasks.index import Axis, as_index, substitute, unravel, volume
-from strategies.tasks.task import Attention, Buffer, LoopNest, Task, loaded_bytes
+from strategies.tasks.task import Attention, LoopNest, Task, loaded_bytes, stored_bytes
 
 MAX_WINDOW = 81
 MAX_MULTIPLY_ADDS = 1200
@@ -38,14 +38,11 @@ class _Window:
             return None
         nest = task.body.as_loop_nest()
         nest = replace(nest, axes=tuple(axis for axis in nest.axes if axis.extent > 1))
-        reductions = nest.value.find(Reduce)
+        reductions = nest.reductions
         if len(reductions) != 1 or nest.columns or reductions[0].kind != "float32":
             return None
-        (reduction,), image = (
-            reductions,
-            max(reductions[0].find(Load), key=loaded_bytes, default=None),
-        )
-        if image is None or volume(reduction.axes) > MAX_WINDOW:
+        (reduction,) = reductions
+        if not reduction.find(Load) or volume(reduction.axes) > MAX_WINDOW:
             return None
         weights = [load for load in reduction.find(Load) if task.buffers[load.buffer].constant]
         moving = [a for a in nest.axes[:-1] if not any(a in load.find(Axis) for load in weights)]
@@ -76,9 +73,10 @@ class _Window:
             count = count * (1 + (length - 1) * growth * (side in used))
         return count
 
-    def footprint(self, output: Buffer, knobs: Knobs) -> Footprint:
+    def footprint(self, knobs: Knobs) -> Footprint:
         patch, width = knobs["patch_rows"] * knobs["patch_columns"], knobs["width"]
-        instructions, moved, held = 30, bytes_of(patch * width, output.dtype), 0
+        stores, instructions, held = self.nest.stores, 30, 0
+        moved = sum(bytes_of(patch * width, store.dtype) for store in stores)
         for load in self.reduction.find(Load):
             varies = bool(set(self.channels) & set(load.find(Axis)))
             elements, count = width if varies else 1, self._loads(load, knobs)
@@ -88,23 +86,23 @@ class _Window:
             )
             instructions, held = instructions + count * per_load, held + count * elements
             moved = moved + count * bytes_of(elements, load.dtype) / 3
-        epilogue = len(self.nest.value.find(Op)) - len(self.reduction.find(Op))
+        epilogue = len(find_in(self.nest.values, Op)) - len(self.reduction.find(Op))
         return Footprint(
             workgroups=ceil_div(volume(self.nest.axes), patch * width * knobs["threads"]),
             threads=knobs["threads"],
             lds_bytes=0,
             registers=20 + patch * width + np.minimum(held, 100),
-            vector_bytes=np.minimum(bytes_of(width, output.dtype), VECTOR_BYTES),
+            vector_bytes=np.minimum(bytes_of(width, stores[0].dtype), VECTOR_BYTES),
             multiply_adds=patch * width * volume(self.reduction.axes),
-            other_instructions=instructions + patch * (6 + width * epilogue),
+            other_instructions=instructions + patch * (6 * len(stores) + width * epilogue),
             lds_traffic_bytes=0,
             cache_traffic_bytes=moved * knobs["threads"],
             round_trips=ceil_div(held, 100),
             barriers=0,
-            memory_bytes=loaded_bytes(self.nest.value) + output.bytes,
+            memory_bytes=loaded_bytes(*self.nest.values) + stored_bytes(stores),
         )
 
-    def emit(self, kernel: KernelBuilder, output: Buffer, knobs: Knobs) -> None:
+    def emit(self, kernel: KernelBuilder, knobs: Knobs) -> None:
         vectors, reduction = Vectors(kernel, lane_axis(knobs["width"])), self.reduction
         patch = dict(zip(self.sides, (knobs["patch_rows"], knobs["patch_columns"]), strict=True))
         coarse = {a: Axis(a.name, a.extent // patch.get(a, 1)) for a in self.nest.axes}
@@ -127,12 +125,12 @@ class _Window:
                 term = substitute(reduction.body, point | unravel(as_index(tap), reduction.axes))
                 sums = accumulate(vectors, reduction.combine, term, sums)
             vectors.define(substitute(reduction, point), sums)
-            results.append(
-                (substitute(self.nest.store, point), vectors(substitute(self.nest.value, point)))
-            )
+            for store in (store.at(point) for store in self.nest.stores):
+                vectors(store.value)  # Ahead of the branch, where loads need not wait for it.
+                results.append(store)
         with kernel.when(vectors.condition(within(slot, slots))):
-            for index, values in results:
-                vectors.store(output, index, values, TRUE)
+            for store in results:
+                vectors.store(store)
 
 
 def _window(task: Task) -> _Window:
@@ -153,16 +151,16 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
         patch_rows=rows,
         patch_columns=columns,
     )
-    yield keep(knobs, window.footprint(task.output, knobs).multiply_adds <= MAX_MULTIPLY_ADDS)
+    yield keep(knobs, window.footprint(knobs).multiply_adds <= MAX_MULTIPLY_ADDS)
 
 
 def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
-    return [_window(task).footprint(task.output, knobs)]
+    return [_window(task).footprint(knobs)]
 
 
 def build(task: Task, gpu: Gpu, knobs: Knobs) -> Program:
     def emit(kernel: KernelBuilder) -> None:
-        _window(task).emit(kernel, task.output, knobs)
+        _window(task).emit(kernel, knobs)
 
     return Program((build_kernel("window", task.buffers, emit, *footprints(task, gpu, knobs)),))
 

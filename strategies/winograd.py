@@ -24,14 +24,14 @@ from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.functions import fabs, number, select
 from strategies.kernels.nest import accumulate
 from strategies.kernels.staging import Source
-from strategies.kernels.tiling import Product, any_tiles
+from strategies.kernels.tiling import Tiling, any_tiles
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
 from strategies.tasks.convolution import Convolution
 from strategies.tasks.dtypes import bytes_of, count_in
-from strategies.tasks.expression import TRUE, Accumulator, Const, Load, added, apply, both, within
+from strategies.tasks.expression import Accumulator, Const, Load, added, apply, both, within
 from strategies.tasks.index import Axis, Index, as_index, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Buffer, Contraction, Task, loaded_bytes
+from strategies.tasks.task import Buffer, Contraction, Store, Task, loaded_bytes, stored_bytes
 
 Matrix = Sequence[Sequence[float]]
 Tile = list[list[list[Value]]]
@@ -130,13 +130,13 @@ class _Winograd:
     @cached_property
     def inputs(self) -> tuple[Buffer, Load]:
         body = self.convolution.body
-        return self._workspace("tiles", body.right.dtype, body.depth[2])
+        return self._workspace("tiles", body.dtype, body.depth[2])
 
     @cached_property
     def sums(self) -> tuple[Buffer, Load]:
         return self._workspace("sums", "float32", self.convolution.body.column)
 
-    def _pixel(self, y: Index, x: Index) -> Load:
+    def _pixel(self, y: Index, x: Index) -> Node:
         (image, down, across), channel = self.tiles, self.convolution.body.depth[2]
         at = down.index * self.size + y, across.index * self.size + x
         return self.convolution.pixel(image.index, *at, channel.index)
@@ -168,11 +168,19 @@ class _Winograd:
         return added(apply("mul", line(y), _entry(columns[y], self.spots[0])) for y in range(3))
 
     @cached_property
-    def product(self) -> Product:
-        direct, (_, left), (output, sums) = self.convolution.body, self.inputs, self.sums
-        axes = self.spots, self.tiles, direct.column, direct.depth[2:]
-        body = Contraction(*axes, left, direct.right, Accumulator(), sums.index)
-        return Product(body, output, self._fused_input() if self.fused else left, self._weights())
+    def tiling(self) -> Tiling:
+        direct, (_, transformed), (_, sums) = self.convolution.body, self.inputs, self.sums
+        body = Contraction(
+            batch=self.spots,
+            rows=self.tiles,
+            column=direct.column,
+            depth=direct.depth[2:],
+            left=self._fused_input() if self.fused else transformed,
+            right=self._weights(),
+            dtype=direct.dtype,
+            stores=(Store(sums.buffer, sums.index, sums.dtype, Accumulator()),),
+        )
+        return Tiling(body, packs_right=True)
 
     def _each_tile(
         self, kernel: KernelBuilder, channel: Axis
@@ -202,9 +210,8 @@ class _Winograd:
         tile = _transformed(kernel, TRANSFORMS[self.size][0], tile)
         with kernel.when(vectors.condition(inside)):
             for y, x in pairs(side, side):
-                vectors.store(
-                    buffer, substitute(stored.index, point | self._spot(y, x)), tile[y][x], TRUE
-                )
+                store = Store(buffer.name, stored.index, buffer.dtype, vectors.holding(tile[y][x]))
+                vectors.store(store.at(point | self._spot(y, x)))
 
     def _direct_term(self, packed: Source, y: Index, x: Index) -> Node:
         """A pixel times a weight, which is worked back from the transformed ones: a copy of the
@@ -272,7 +279,7 @@ class _Winograd:
             for y in side
         ]
         image, down, across = (point.get(axis, Index()) for axis in self.tiles)
-        epilogue, outputs = Epilogue(vectors, body, self.task.output, Index()), {}
+        epilogue, outputs = Epilogue(vectors, body, Index()), {}
         _, height, width = (axis.extent for axis in body.rows)
         column = substitute(point.get(body.column, Index()), {vectors.lane: Index()})
         for y, x in pairs(range(self.size), repeat=2):
@@ -306,18 +313,18 @@ class _Winograd:
         )
 
     def transforms(self, gpu: Gpu) -> tuple[Footprint, Footprint]:
-        body, written = self.convolution.body, self.task.output.bytes
+        body, written = self.convolution.body, stored_bytes(self.task.body.stores)
         return (
             self._transform_footprint(gpu, body.depth[2], self.inputs[0], loaded_bytes(body.left)),
             self._transform_footprint(
-                gpu, body.column, self.sums[0], loaded_bytes(body.epilogue) + written
+                gpu, body.column, self.sums[0], loaded_bytes(*body.values) + written
             ),
         )
 
     def program(self, gpu: Gpu, knobs: Knobs) -> Program:
         workspaces = (self.inputs[0], self.sums[0])[self.fused :]
-        (weight,) = self.product.weights(gpu, knobs)
-        _, packed = self.product.tiled(gpu, knobs).sources
+        (weight,) = self.tiling.weights(gpu, knobs)
+        _, packed = self.tiling.tiled(gpu, knobs).sources
         buffers = self.task.buffers | {b.name: b for b in (*workspaces, weight.buffer)}
         emitters: list[Callable[[KernelBuilder], None]] = [
             self._emit_input,
@@ -328,7 +335,7 @@ class _Winograd:
             build_kernel(f"winograd_{name}", buffers, emit, need)
             for name, emit, need in list(stages)[self.fused :]
         ]
-        middle = self.product.program("winograd", gpu, knobs, buffers).kernels
+        middle = self.tiling.program("winograd", gpu, knobs, buffers).kernels
         return Program((*transforms[:-1], *middle, transforms[-1]), workspaces)
 
 
@@ -340,13 +347,15 @@ def _variants(task: Task) -> list[Knobs]:
     if taps != [3, 3] or channels < MIN_CHANNELS:
         return []
     # In 16 bits, F(4x4) is far outside the tolerance.
-    forms = [(2, 0), (2, 1), *[(4, 0)] * (convolution.body.right.dtype == "float32")]
-    return [{"tile": tile, "fused": fused} for tile, fused in forms]
+    larger = [{"tile": 4, "fused": 0}] if convolution.body.dtype == "float32" else []
+    # Fused, an operand that is more than a load would be computed four times for each position.
+    fused = [{"tile": 2, "fused": 1}] if isinstance(convolution.body.left, Load) else []
+    return [{"tile": 2, "fused": 0}, *fused, *larger]
 
 
 def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
     for variant in _variants(task):
-        for knobs in _Winograd.of(task, variant).product.spaces(gpu, any_tiles, splits=(1,)):
+        for knobs in _Winograd.of(task, variant).tiling.spaces(gpu, any_tiles, splits=(1,)):
             yield {**knobs, **variant}
 
 
@@ -358,11 +367,11 @@ def saving(task: Task) -> float:
 def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
     winograd = _Winograd.of(task, knobs)
     first, last = winograd.transforms(gpu)
-    return [first, winograd.product.tiled(gpu, knobs).footprints()[0], last][winograd.fused :]
+    return [first, winograd.tiling.tiled(gpu, knobs).footprints()[0], last][winograd.fused :]
 
 
 def weights(task: Task, gpu: Gpu, knobs: Knobs) -> list[PackedWeight]:
-    return _Winograd.of(task, knobs).product.weights(gpu, knobs)
+    return _Winograd.of(task, knobs).tiling.weights(gpu, knobs)
 
 
 def build(task: Task, gpu: Gpu, knobs: Knobs) -> Program:

@@ -5,8 +5,9 @@ import numpy as np
 from hwparams.dtypes import DTYPES
 from hwparams.products import find_product
 from strategies.registry import STRATEGIES
+from strategies.tasks.reference import written_part
 from tests.models import graph_of
-from tuner.checking.problems import pack_weight
+from tuner.checking.problems import POISON, pack_weight
 from tuner.compiler.pipeline import compile_candidate
 from tuner.emulator.machine import Argument, CpuKernel
 from tuner.errors import TrialError
@@ -50,18 +51,20 @@ def execute(task, gpu, choice, compiled, inputs):
     weights = STRATEGIES[choice.strategy].weights(task, gpu, choice.knobs)
     memory = {name: np.ascontiguousarray(array) for name, array in inputs.items()}
     memory |= {weight.buffer.name: pack_weight(weight, memory) for weight in weights}
-    memory |= {
-        b.name: np.empty(b.size, DTYPES[b.dtype].numpy) for b in (task.output, *compiled.workspaces)
-    }
-    for kernel in compiled.kernels:
-        output = Argument.output(kernel.writes, memory[kernel.writes])
-        arguments = [output if n == kernel.writes else Argument(n, memory[n]) for n in kernel.args]
-        name = kernel.resources.kernel
-        CpuKernel(kernel.llvm_ir, name, gpu.arch).launch(
-            arguments, np.arange(kernel.workgroups), kernel.threads
+    for buffer in (*task.outputs, *compiled.workspaces):
+        memory[buffer.name] = np.full(buffer.bytes, POISON, np.uint8).view(
+            DTYPES[buffer.dtype].numpy
         )
-        output.require_written(name)
-    return memory[task.output.name]
+    for kernel in compiled.kernels:
+        arguments = {n: Argument(n, memory[n]) for n in kernel.args}
+        arguments |= {n: Argument.output(n, memory[n]) for n in kernel.writes}
+        CpuKernel(kernel.llvm_ir, kernel.resources.kernel, gpu.arch).launch(
+            list(arguments.values()), np.arange(kernel.workgroups), kernel.threads
+        )
+        for name in kernel.writes:
+            part = written_part(task, task.buffers[name]) if name in task.buffers else None
+            assert (arguments[name].written == (True if part is None else part)).all()
+    return {buffer.name: memory[buffer.name] for buffer in task.outputs}
 
 
 def run_model(model, inputs, target="gfx942", dtype=None, **choice):

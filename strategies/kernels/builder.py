@@ -281,5 +281,4 @@ def build_kernel(
     with IRBuilder() as builder, T.prim_func(s_tir=True), ExitStack() as stack:
         T.func_name(name)
         emit(kernel := KernelBuilder(stack, buffers, shape))
-    (output,) = kernel.written
-    return Kernel(name, builder.get(), output, *shape, kernel.instruction)
+    return Kernel(name, builder.get(), tuple(sorted(kernel.written)), *shape, kernel.instruction)

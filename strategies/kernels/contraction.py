@@ -19,9 +19,9 @@ from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import elementwise_schedule, nest_footprint
 from strategies.kernels.staging import DirectStaging, Source, Staging
 from strategies.kernels.values import VECTOR_BYTES
-from strategies.tasks.expression import Load, Op, added
-from strategies.tasks.index import Axis, ravel, volume
-from strategies.tasks.task import Buffer, Contraction, LoopNest, loaded_bytes
+from strategies.tasks.expression import Load, Op, added, find_in
+from strategies.tasks.index import ravel, volume
+from strategies.tasks.task import Contraction, LoopNest, loaded_bytes, stored_bytes
 
 EXCHANGE_BYTES = 32 * 1024
 """LDS that the groups may take to add their sums, even where the tiles need less."""
@@ -45,7 +45,6 @@ class TiledContraction:
     body: Contraction
     """Its operands are those of `sources`, however it names them itself."""
     sources: tuple[Source, Source]
-    output: Buffer
     gpu: Gpu
     engine: Engine
     pipeline: Pipeline
@@ -113,32 +112,26 @@ class TiledContraction:
             & ((pipeline.splits == 1) | (unsplit < 2 * self.gpu.compute_units))
         )
 
-    @property
-    def output_axes(self) -> tuple[Axis, ...]:
-        return (*self.body.batch, *self.body.rows, self.body.column)
-
     def sum_of_parts(self, splits: int) -> LoopNest:
-        position, size = ravel(self.output_axes), volume(self.output_axes)
+        position, size = ravel(self.body.axes), volume(self.body.axes)
         parts = (Load("parts", position + n * size, "float32") for n in range(splits))
         return self.body.finished_from(added(parts))
 
     def _main_footprint(self) -> Footprint:
         engine, pipeline, steps, cost = self.engine, self.pipeline, self.steps, self.engine.cost
         (left, right), grouped, whole = self.stagings, engine.groups > 1, pipeline.splits == 1
-        epilogue_loads = whole * len(self.body.epilogue.find(Load))
-        epilogue_ops = whole * len(self.body.epilogue.find(Op))
-        outputs, early = (
-            left.layout.outer * right.layout.outer,
-            self.finished_sums <= EARLY_FETCH_SUMS,
-        )
+        epilogue_loads = whole * len(find_in(self.body.values, Load))
+        epilogue_ops = whole * len(find_in(self.body.values, Op))
+        outputs = left.layout.outer * right.layout.outer
+        early = self.finished_sums <= EARLY_FETCH_SUMS
         held = (left.registers + right.registers) * pipeline.prefetch
         staging = left.instructions + right.instructions + 4 * pipeline.buffers
         # Where the two do not overlap, the matrix cores idle through a long run of addressing.
         excess = np.maximum(staging - MAX_ALU_PER_MATRIX * cost.matrix_instructions, 0)
         crowded = (excess > 0) & (cost.matrix_instructions > 0)
         staging += excess * crowded * 8 * (1 - self.gpu.arch.matrix_overlap)
-        stored_size = np.where(whole, DTYPES[self.output.dtype].bits / 8, 4)
-        stored_bytes = np.maximum(stored_size, 12 / engine.piece_width)
+        stored_size = np.where(whole, DTYPES[self.body.stores[0].dtype].bits / 8, 4)
+        bytes_an_output = np.maximum(stored_size, 12 / engine.piece_width)
         operands = (source.value for source in self.sources)
         return Footprint(
             workgroups=self.workgroups,
@@ -156,20 +149,19 @@ class TiledContraction:
             * (cost.lds_traffic_bytes + left.lds_traffic_bytes + right.lds_traffic_bytes)
             + grouped * 2 * engine.groups * outputs * 4,
             cache_traffic_bytes=steps * (left.loaded_bytes + right.loaded_bytes)
-            + outputs * stored_bytes * (1 + epilogue_loads / 2),
+            + outputs * bytes_an_output * (len(self.body.stores) + epilogue_loads / 2),
             round_trips=ceil_div(steps, pipeline.prefetch) + (epilogue_loads > 0) * (1 - early),
             barriers=steps * (3 - pipeline.buffers)
             + grouped * 2 * ceil_div(engine.pieces, self.pieces_per_exchange),
-            memory_bytes=loaded_bytes(*operands, self.body.epilogue) + self.output.bytes,
+            memory_bytes=loaded_bytes(*operands, *self.body.values)
+            + stored_bytes(self.body.stores),
             matrix_cycles=steps * cost.matrix_cycles,
             crowded=crowded,
         )
 
     def footprints(self) -> list[Footprint]:
         splits, nest = self.pipeline.splits, self.sum_of_parts(1)
-        second = nest_footprint(
-            nest, self.output, self.gpu.arch, elementwise_schedule(nest, self.gpu)
-        )
+        second = nest_footprint(nest, self.gpu.arch, elementwise_schedule(nest, self.gpu))
         second = replace(
             second,
             workgroups=second.workgroups * (splits > 1),

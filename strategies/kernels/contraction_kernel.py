@@ -23,7 +23,7 @@ from strategies.kernels.nest import elementwise_schedule, nest_kernel
 from strategies.kernels.values import Vectors, lane_axis
 from strategies.tasks.expression import Accumulator
 from strategies.tasks.index import Index, as_index, digits, ravel, unravel, volume
-from strategies.tasks.task import Buffer, loaded_bytes
+from strategies.tasks.task import Buffer, Store, loaded_bytes
 
 MAX_BAND = 16
 
@@ -55,14 +55,14 @@ class _Workgroup:
         self.split, batch, row_tile, column_tile = _position(tiled, kernel)
         self.starts = row_tile * self.engine.left.outer, column_tile * self.engine.right.outer
         self.group, self.member = divmod(kernel.thread, self.engine.group_threads)
-        body, output = tiled.body, tiled.output
+        body = tiled.body
         in_batch = unravel(batch, body.batch)
         self.stagings = [replace(s, source=s.source.at(in_batch)) for s in tiled.stagings]
         if tiled.pipeline.splits > 1:
-            store = ravel(tiled.output_axes) + self.split * volume(tiled.output_axes)
-            body, output = replace(body, epilogue=Accumulator(), store=store), parts
+            position = ravel(body.axes) + self.split * volume(body.axes)
+            body = body.with_stores([Store(parts.name, position, parts.dtype, Accumulator())])
         vectors = Vectors(kernel, lane_axis(self.engine.piece_width))
-        self.epilogue = Epilogue(vectors, body, output, batch)
+        self.epilogue = Epilogue(vectors, body, batch)
 
     def emit(self) -> None:
         kernel, tiled, ahead = self.kernel, self.tiled, self.tiled.pipeline.prefetch
@@ -94,10 +94,9 @@ class _Workgroup:
         windows = Lds(engine.left.dtype, start), Lds(engine.right.dtype, start + engine.left.bytes)
         if tiled.pipeline.buffers == 1 and tiled.steps > 1:
             kernel.barrier()
-        self.stagings[0].clear_surplus(held[0], self._depth_start(step))
         tiles = [
-            staging.commit(registers, window)
-            for staging, registers, window in zip(self.stagings, held, windows, strict=True)
+            self.stagings[side].commit(held[side], windows[side], start, self._depth_start(step))
+            for side, start in enumerate(self.starts)
         ]
         kernel.barrier()
         later = step + tiled.pipeline.prefetch
@@ -160,7 +159,7 @@ def contraction_program(
     name: str, tiled: TiledContraction, buffers: Mapping[str, Buffer]
 ) -> Program:
     splits = tiled.pipeline.splits
-    parts = Buffer("parts", "float32", splits * volume(tiled.output_axes))
+    parts = Buffer("parts", "float32", splits * volume(tiled.body.axes))
     buffers = {**buffers, parts.name: parts} if splits > 1 else buffers
     need = tiled.footprints()[0]
     main = build_kernel(name, buffers, lambda kernel: _Workgroup(tiled, kernel, parts).emit(), need)
@@ -168,5 +167,5 @@ def contraction_program(
         return Program((main,))
     nest = tiled.sum_of_parts(splits)
     schedule = elementwise_schedule(nest, tiled.gpu)
-    second = nest_kernel(f"{name}_sum", nest, buffers, tiled.output, tiled.gpu.arch, schedule)
+    second = nest_kernel(f"{name}_sum", nest, buffers, tiled.gpu.arch, schedule)
     return Program((main, second), (parts,))

@@ -1,27 +1,13 @@
 """The end of every contraction kernel: apply the fused operators to the sums, and store."""
 
 from dataclasses import dataclass
-from itertools import count
 
 from strategies.kernels.builder import Value
 from strategies.kernels.values import Vectors, nearest_inside
 from strategies.tasks.expression import TRUE, both, within
 from strategies.tasks.index import Axis, Index, substitute, unravel
 from strategies.tasks.node import Node
-from strategies.tasks.task import Buffer, Contraction
-
-_serial = count()
-
-
-@dataclass(frozen=True)
-class _SumAt(Node):
-    """Tells the accumulators of a thread apart."""
-
-    serial: int
-
-    @property
-    def kind(self) -> str:
-        return "float32"
+from strategies.tasks.task import Contraction, Store
 
 
 @dataclass(frozen=True)
@@ -30,7 +16,6 @@ class Epilogue:
 
     vectors: Vectors
     body: Contraction
-    output: Buffer
     batch: Index
 
     def _point(self, row: Index, column: Index) -> dict[Axis, Index]:
@@ -44,17 +29,20 @@ class Epilogue:
 
     def fetch(self, row: Index, column: Index) -> None:
         """Starts loading the bias, the residual and the like."""
-        self.vectors.fetch(substitute(self.body.epilogue, self._point(row, column)))
+        for value in self.body.values:
+            self.vectors.fetch(substitute(value, self._point(row, column)))
+
+    def _stores(self, row: Index, column: Index, sums: list[Value]) -> list[Store]:
+        finished = self.body.finished_from(self.vectors.holding(sums))
+        return [store.at(self._point(row, column)) for store in finished.stores]
 
     def values(self, row: Index, column: Index, sums: list[Value]) -> list[Value]:
-        total = _SumAt(next(_serial))
-        self.vectors.define(total, sums)
-        return self.vectors(
-            substitute(self.body.finished_from(total).value, self._point(row, column))
-        )
+        """Of a contraction with one result."""
+        (store,) = self._stores(row, column, sums)
+        return self.vectors(store.value)
 
     def store(self, row: Index, column: Index, sums: list[Value], wanted: Node = TRUE) -> None:
         _, rows, columns, _ = self.body.sizes
         inside = both(within(row, rows), within(column + self.vectors.lane.index, columns))
-        store = substitute(self.body.store, self._point(row, column))
-        self.vectors.store(self.output, store, self.values(row, column, sums), both(wanted, inside))
+        for store in self._stores(row, column, sums):
+            self.vectors.store(store.only_if(both(wanted, inside)))

@@ -19,10 +19,10 @@ from strategies.kernels.functions import FUNCTIONS
 from strategies.kernels.teams import Teams, exchange_bytes
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis, nearest_inside
 from strategies.tasks.dtypes import bytes_of
-from strategies.tasks.expression import Load, Op, Reduce, apply, both, cast, within
-from strategies.tasks.index import Axis, as_index, ravel, substitute, unravel, volume
+from strategies.tasks.expression import Load, Op, Reduce, apply, both, cast, find_in, within
+from strategies.tasks.index import Axis, Index, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Buffer, LoopNest, loaded_bytes
+from strategies.tasks.task import Buffer, LoopNest, loaded_bytes, stored_bytes
 
 MAX_UNROLL = 16
 
@@ -51,7 +51,7 @@ class NestSchedule:
         span = np.where(self.along, self.members, self.threads)
         needs = [
             exchange_bytes(self.threads, span, arch.wave_size, self.row_width, _summed_as(r))
-            for r in nest.value.find(Reduce)
+            for r in nest.reductions
         ]
         return np.max(needs, axis=0) * (self.members > 1) if needs else 0
 
@@ -94,12 +94,11 @@ def _access_cost(
     return np.where(run >= width, 1, width), width * (32 if strided else size)
 
 
-def nest_footprint(
-    nest: LoopNest, output: Buffer, arch: Architecture, schedule: NestSchedule
-) -> Footprint:
-    passes = [(r.axes, list(_outside_reductions(r.body))) for r in nest.value.find(Reduce)]
-    result = Load(output.name, nest.store, output.dtype)
-    passes.append((nest.columns, [*_outside_reductions(nest.value), result]))
+def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -> Footprint:
+    passes = [(r.axes, list(_outside_reductions(r.body))) for r in nest.reductions]
+    results = {store.place for store in nest.stores}
+    finishing = [node for value in nest.values for node in _outside_reductions(value)]
+    passes.append((nest.columns, [*finishing, *results]))
     instructions = traffic = round_trips = registers = 0
     for axes, nodes in passes:
         trips = schedule.trips(axes)
@@ -114,7 +113,7 @@ def nest_footprint(
             )
             instructions = instructions + trips * count * (4 + len(access.index.terms))
             traffic = traffic + trips * moved
-        round_trips = round_trips + (accesses != {result}) * ceil_div(trips, MAX_UNROLL)
+        round_trips = round_trips + (accesses != results) * ceil_div(trips, MAX_UNROLL)
         in_flight = np.minimum(trips, MAX_UNROLL) * len(accesses) * schedule.width
         registers = np.maximum(registers, np.minimum(24 + in_flight, 128))
     lds_bytes = schedule.lds_bytes(nest, arch)
@@ -124,14 +123,14 @@ def nest_footprint(
         threads=schedule.threads,
         lds_bytes=lds_bytes,
         registers=registers,
-        vector_bytes=np.minimum(bytes_of(schedule.width, output.dtype), VECTOR_BYTES),
+        vector_bytes=np.minimum(bytes_of(schedule.width, nest.stores[0].dtype), VECTOR_BYTES),
         multiply_adds=0,
         other_instructions=20 + instructions + exchanges * schedule.row_width * 8,
         lds_traffic_bytes=exchanges * schedule.threads * schedule.row_width * 4,
         cache_traffic_bytes=traffic * schedule.threads,
         round_trips=round_trips,
         barriers=2 * (len(passes) - 1) * (lds_bytes > 0),
-        memory_bytes=loaded_bytes(nest.value) + output.bytes,
+        memory_bytes=loaded_bytes(*nest.values) + stored_bytes(nest.stores),
     )
 
 
@@ -153,8 +152,8 @@ class _Row:
     schedule: NestSchedule
 
     @contextmanager
-    def visit(self, axes: Sequence[Axis], *trees: Node) -> Iterator[tuple[Node, list[Node]]]:
-        """Yields whether the point is inside `axes`, and `trees` at the nearest one that is."""
+    def visit(self, axes: Sequence[Axis]) -> Iterator[tuple[Node, dict[Axis, Index]]]:
+        """Yields whether the point is inside `axes`, and the nearest one that is."""
         kernel, size = self.teams.kernel, volume(axes)
         lane = self.vectors.lane if self.schedule.along else lane_axis(1)
         trips = int(self.schedule.trips(axes))
@@ -165,8 +164,7 @@ class _Row:
         ):
             slot = (outer * unroll + inner) * self.teams.members + self.teams.member
             position = slot * lane.extent + lane.index
-            point = unravel(nearest_inside(position, lane, size), axes)
-            yield within(position, size), [substitute(tree, point) for tree in trees]
+            yield within(position, size), unravel(nearest_inside(position, lane, size), axes)
 
     def reduce(self, reduction: Reduce) -> list[Value]:
         kernel, width, kind = self.teams.kernel, self.vectors.lane.extent, _summed_as(reduction)
@@ -174,11 +172,9 @@ class _Row:
         term = Reduce(reduction.combine, reduction.axes, cast(reduction.body, kind))
         sums = kernel.registers("sums", width, kind)
         sums.fill(tirx.const(term.neutral.value, kind))
-        with self.visit(term.axes, term.body) as (inside, (body,)):
-            value, so_far = (
-                apply("select", inside, body, term.neutral),
-                [sums[n] for n in range(width)],
-            )
+        with self.visit(term.axes) as (inside, point):
+            value = apply("select", inside, substitute(term.body, point), term.neutral)
+            so_far = [sums[n] for n in range(width)]
             for lane, total in enumerate(accumulate(self.vectors, term.combine, value, so_far)):
                 sums[lane] = total
         values = [sums[lane] for lane in range(width)]
@@ -192,7 +188,6 @@ def nest_kernel(
     name: str,
     nest: LoopNest,
     buffers: Mapping[str, Buffer],
-    output: Buffer,
     arch: Architecture,
     schedule: NestSchedule,
 ) -> Kernel:
@@ -202,14 +197,15 @@ def nest_kernel(
         lane, rows = lane_axis(schedule.row_width), volume(nest.rows)
         row = (kernel.workgroup * teams.count + teams.team) * lane.extent + lane.index
         point = unravel(nearest_inside(row, lane, rows), nest.rows)
-        value, walk = substitute(nest.value, point), _Row(teams, vectors, schedule)
-        for reduction in value.find(Reduce):
+        stores = [store.at(point) for store in nest.stores]
+        walk = _Row(teams, vectors, schedule)
+        for reduction in find_in((store.value for store in stores), Reduce):
             vectors.define(reduction, walk.reduce(reduction))
-        with walk.visit(nest.columns, value, substitute(nest.store, point)) as (inside, trees):
-            guard = both(within(row, rows), inside)
-            vectors.store(output, as_index(trees[1]), vectors(trees[0]), guard)
+        with walk.visit(nest.columns) as (inside, column):
+            for store in stores:
+                vectors.store(store.at(column).only_if(both(within(row, rows), inside)))
 
-    return build_kernel(name, buffers, emit, nest_footprint(nest, output, arch, schedule))
+    return build_kernel(name, buffers, emit, nest_footprint(nest, arch, schedule))
 
 
 def elementwise_schedule(nest: LoopNest, gpu: Gpu) -> NestSchedule:

@@ -23,14 +23,24 @@ from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
 from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
 from strategies.tasks.dtypes import bytes_of
-from strategies.tasks.expression import FALSE, TRUE, Load, Within, within
+from strategies.tasks.expression import (
+    FALSE,
+    TRUE,
+    Load,
+    Op,
+    Within,
+    is_zero_with_its_loads,
+    largest_load,
+    only_where,
+    within,
+)
 from strategies.tasks.index import Axis, Index, substitute, unravel, volume
 from strategies.tasks.node import Node
 
 
 @dataclass(frozen=True)
 class Source:
-    """One side of a contraction: a load, or arithmetic on a few loads that are alike."""
+    """One operand of a contraction: a load, or any expression over loads."""
 
     value: Node
     outer: tuple[Axis, ...]
@@ -41,11 +51,32 @@ class Source:
 
     @cached_property
     def loads(self) -> list[Load]:
-        return [self.value] if isinstance(self.value, Load) else self.value.find(Load)
+        """Those that run ahead of the arithmetic: the largest, and any that are like it. The
+        others, such as a scale for each channel, stay in the cache and are loaded when needed."""
+        if isinstance(self.value, Load):
+            return [self.value]
+        largest = largest_load(self.value)
+        alike = (
+            load
+            for load in self.value.find(Load)
+            if (load.dtype, self._runs_of(load)) == (largest.dtype, self._runs_of(largest))
+            and not any(load in other.index.find(Load) for other in self.value.find(Load))
+        )
+        return list(dict.fromkeys([*alike, largest]))
+
+    @cached_property
+    def extra_instructions(self) -> int:
+        """For each element, beyond loading it ahead, converting it and adding it to another."""
+        if is_zero_with_its_loads(self.value):
+            return 0
+        return len(self.value.find(Op)) + len(self.value.find(Load)) - len(self.loads) + 1
+
+    def _runs_of(self, load: Load) -> tuple[int, int]:
+        return widest_run(load, self.depth), widest_run(load, self.outer)
 
     @cached_property
     def _runs(self) -> tuple[int, int]:
-        return widest_run(self.loads[0], self.depth), widest_run(self.loads[0], self.outer)
+        return self._runs_of(self.loads[0])
 
     @cached_property
     def along_depth(self) -> bool:
@@ -123,7 +154,10 @@ class Staging:
         converts = source.dtype != self.layout.dtype or len(source.loads) > 1
         per_load += 3 * source.width * converts // 2
         per_load += (source.counts != TRUE) * source.vector_bytes // 8
-        return self.loads * per_load + self.turns * source.width // self._stored_together
+        per_vector = (
+            source.width // self._stored_together + source.width * source.extra_instructions
+        )
+        return self.loads * per_load + self.turns * per_vector
 
     @property
     def lds_traffic_bytes(self) -> Count:
@@ -144,6 +178,18 @@ class Staging:
         start = vector * width + lane_axis(width).index
         return (line, start) if self.source.along_depth else (start, line)
 
+    def _point(
+        self, thread: Index, turn: int, outer_start: Index, depth_start: Index
+    ) -> tuple[dict[Axis, Index], Node]:
+        """Where in the operand a thread's vector lies, and whether that is within the sum."""
+        source = self.source
+        # Threads with no vector left in the last turn load one again, which needs no branch.
+        outer, depth = self._place(thread, turn, repeat_last=True)
+        outer = nearest_inside(outer + outer_start, lane_axis(source.width), volume(source.outer))
+        depth += depth_start
+        point = unravel(outer, source.outer) | unravel(depth, source.depth)
+        return point, within(depth, volume(source.depth))
+
     @property
     def _held_as(self) -> tuple[str, int]:
         """Whole words: LLVM would take a vector of halves apart and put it together again."""
@@ -158,13 +204,9 @@ class Staging:
         kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
         vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
         for turn in range(self.turns):
-            # Threads with no vector left in the last turn load one again, which needs no branch.
-            outer, depth = self._place(kernel.thread, turn, repeat_last=True)
-            outer = nearest_inside(outer + outer_start, lane, volume(source.outer))
-            depth += depth_start
-            point = unravel(outer, source.outer) | unravel(depth, source.depth)
+            point, in_depth = self._point(kernel.thread, turn, outer_start, depth_start)
             for register, load in enumerate(source.loads, turn * len(source.loads)):
-                load = substitute(load, point).only_if(within(depth, volume(source.depth)))
+                load = substitute(load, point).only_if(in_depth)
                 guard = substitute(load.guard, {lane: Index()})
                 held[register] = splat(tirx.const(0, vector_type(dtype, 1)), count)
                 if guard != FALSE:
@@ -174,8 +216,8 @@ class Staging:
                         loaded = kernel.load(load.buffer, start, source.width)
                         held[register] = tirx.reinterpret(vector_type(dtype, count), loaded)
 
-    def clear_surplus(self, held: Registers, depth_start: Index) -> None:
-        """Zeroes what `fetch` loaded but does not count. Call it late: it waits for the loads."""
+    def _clear_surplus(self, held: Registers, depth_start: Index) -> None:
+        """Zeroes what `fetch` loaded but does not count."""
         kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
         if source.counts == TRUE:
             return
@@ -190,29 +232,47 @@ class Staging:
             )
             held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
 
-    def _converted(self, kernel: KernelBuilder, loaded: list[Value]) -> list[Value]:
+    def _computed(
+        self, kernel: KernelBuilder, loaded: list[Value], point: dict[Axis, Index], in_depth: Node
+    ) -> list[Value]:
+        """The operand's elements in the type that LDS holds, from the vectors of `source.loads`."""
         source, dtype = self.source, self.layout.dtype
         elements = [unpack(kernel.bind(vector), source.width) for vector in loaded]
         if source.dtype == dtype and isinstance(source.value, Load):
             return elements[0]
         with kernel.scope():
-            vectors = Vectors(kernel, lane_axis(source.width))
+            vectors, held = Vectors(kernel, lane_axis(source.width)), dict[Node, Node]()
             for load, stored in zip(source.loads, elements, strict=True):
-                vectors.define(load, [kernel.bind(widen(value, source.dtype)) for value in stored])
-            return [narrow(value, dtype) for value in vectors(source.value)]
+                widened = [kernel.bind(widen(value, source.dtype)) for value in stored]
+                held[load] = vectors.holding(widened, load.kind)
 
-    def commit(self, held: Registers, window: Lds) -> Staged:
-        """Writes what `fetch` loaded to LDS."""
+            def with_held(node: Node) -> Node:
+                return held[node] if node in held else node.map_children(with_held)
+
+            value = substitute(with_held(source.value), point)
+            if source.extra_instructions or value.find(Load):
+                value = only_where(in_depth, value)
+            return [narrow(element, dtype) for element in vectors(value)]
+
+    def commit(
+        self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
+    ) -> Staged:
+        """Writes the tile to LDS, from what `fetch` loaded for the same starts."""
         kernel, source, step = held.kernel, self.source, self._stored_together
         lane, stored = lane_axis(source.width), vector_type(source.dtype, source.width)
-        as_loaded = (source.dtype, source.width, 1) == (window.dtype, step, len(source.loads))
+        as_loaded = isinstance(source.value, Load) and (source.dtype, source.width) == (
+            window.dtype,
+            step,
+        )
+        self._clear_surplus(held, depth_start)
         for turn in range(self.turns):
             slot = kernel.thread + turn * kernel.threads
             outer, depth = self._place(kernel.thread, turn)
             registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
             with kernel.when(kernel.below(slot, self.vectors)):
                 loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
-                values = [] if as_loaded else self._converted(kernel, loaded)
+                where = self._point(kernel.thread, turn, outer_start, depth_start)
+                values = [] if as_loaded else self._computed(kernel, loaded, *where)
                 for first in range(0, source.width, step):
                     index = self.layout.index(
                         at_lane(outer, lane, first), at_lane(depth, lane, first)
@@ -247,5 +307,7 @@ class DirectStaging(Staging):
         column, depth = self.engine.right_chunk(thread, turn)
         return column, depth + lane_axis(self.source.width).index
 
-    def commit(self, held: Registers, window: Lds) -> Staged:
+    def commit(
+        self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
+    ) -> Staged:
         return [held.kernel.bind(held[turn]) for turn in range(self.turns)]

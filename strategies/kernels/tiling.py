@@ -1,4 +1,4 @@
-"""The space of tiled contractions for a product, and the step from knobs to one of them."""
+"""The space of tiled kernels for a contraction, and the step from knobs to one of them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
@@ -26,7 +26,7 @@ from strategies.kernels.staging import Source
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.kernels.vector_engine import VectorEngine, vector_tiles
 from strategies.tasks.dtypes import count_in
-from strategies.tasks.expression import TRUE, Load, both, within
+from strategies.tasks.expression import TRUE, Load, both, only_where, within
 from strategies.tasks.index import Axis, ravel, substitute, unravel, volume
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer, Contraction, LoopNest, Task
@@ -52,27 +52,24 @@ def engine_of(arch: Architecture, knobs: Knobs) -> Engine:
 
 
 @dataclass(frozen=True)
-class Product:
-    """A contraction whose operands may be arithmetic on their loads."""
+class Tiling:
+    """The ways to tile one contraction."""
 
     body: Contraction
-    output: Buffer
-    left: Node
-    constant: Node | None
-    """The right operand, if it can be computed at export and laid out as the engine likes."""
+    packs_right: bool
+    """Whether the right operand can be computed at export, and laid out as the engine likes."""
     left_counts: Node = TRUE
     """See `Source.counts`."""
 
     @staticmethod
-    def of(body: Contraction, buffers: Mapping[str, Buffer], output: Buffer) -> "Product":
-        return Product(
-            body, output, body.left, body.right if buffers[body.right.buffer].constant else None
-        )
+    def of(task: Task) -> "Tiling":
+        assert isinstance(task.body, Contraction)
+        return Tiling(task.body, packs_right=task.is_constant(task.body.right))
 
     def _right(self, engine: Engine) -> tuple[Source, list[PackedWeight]]:
-        body, dtype = self.body, self.body.right.dtype
+        body, dtype = self.body, self.body.dtype
         _, _, columns, depth = body.sizes
-        if self.constant is None:
+        if not self.packs_right:
             return Source(body.right, (body.column,), body.depth), []
         # Whole vectors, with zeros past the edges, in the direction that LDS has them.
         block = count_in(BLOCK_BYTES, dtype) if engine.right.run(along_depth=True) > 1 else 1
@@ -84,25 +81,21 @@ class Product:
         blocks, in_block = Axis("block", -(-depth // block)), Axis("in_block", block)
         axes, position = (*body.batch, blocks, column, in_block), ravel((blocks, in_block))
         inside = both(within(position, depth), within(column.index, columns))
-        value = substitute(
-            self.constant, unravel(position, body.depth) | {body.column: column.index}
-        )
-        value = value.transform(lambda n: n.only_if(inside) if isinstance(n, Load) else n)
+        value = substitute(body.right, unravel(position, body.depth) | {body.column: column.index})
         buffer = Buffer("packed", dtype, volume(axes), constant=True)
-        packed = PackedWeight(buffer, LoopNest(axes, value, ravel(axes)))
-        return Source(Load(buffer.name, ravel(axes), dtype), (column,), (blocks, in_block)), [
-            packed
-        ]
+        packed = PackedWeight(buffer, LoopNest.filling(buffer, axes, only_where(inside, value)))
+        source = Source(Load(buffer.name, ravel(axes), dtype), (column,), (blocks, in_block))
+        return source, [packed]
 
     def weights(self, gpu: Gpu, knobs: Knobs) -> list[PackedWeight]:
         return self._right(engine_of(gpu.arch, knobs))[1]
 
     def tiled(self, gpu: Gpu, knobs: Knobs) -> TiledContraction:
         engine = engine_of(gpu.arch, knobs)
-        left = Source(self.left, self.body.rows, self.body.depth, self.left_counts)
+        left = Source(self.body.left, self.body.rows, self.body.depth, self.left_counts)
         sources = left, self._right(engine)[0]
         pipeline = Pipeline(knobs["splits"], knobs["buffers"], knobs["prefetch"])
-        return TiledContraction(self.body, sources, self.output, gpu, engine, pipeline)
+        return TiledContraction(self.body, sources, gpu, engine, pipeline)
 
     def program(self, name: str, gpu: Gpu, knobs: Knobs, buffers: Mapping[str, Buffer]) -> Program:
         packed = {weight.buffer.name: weight.buffer for weight in self.weights(gpu, knobs)}
@@ -110,7 +103,7 @@ class Product:
 
     def spaces(self, gpu: Gpu, tiles: Tiles, splits: Sequence[int] = SPLITS) -> Iterator[Knobs]:
         _, rows, columns, depth = self.body.sizes
-        for knobs in tiles(gpu.arch, self.body.right.dtype):
+        for knobs in tiles(gpu.arch, self.body.dtype):
             engine = engine_of(gpu.arch, knobs)
             threads = engine.groups * engine.group_threads
             wanted = (threads >= gpu.arch.wave_size) & (threads <= MAX_THREADS)
@@ -126,28 +119,24 @@ class Product:
             )
             knobs = keep(knobs, self.tiled(gpu, knobs).is_sensible)
             yield knobs
-            if "instruction" in knobs and self.constant is not None:
+            if "instruction" in knobs and self.packs_right:
                 yield keep(knobs, knobs["waves_down"] <= MAX_WAVES_LOADING_ALIKE) | {"direct": 1}
 
 
 def direct_strategy(name: str, tiles: Tiles) -> Strategy:
     """Implicit GEMM: the task's own contraction, tiled."""
 
-    def product_of(task: Task) -> Product:
-        assert isinstance(task.body, Contraction)
-        return Product.of(task.body, task.buffers, task.output)
-
     def spaces(task: Task, gpu: Gpu) -> list[Knobs]:
         applies = isinstance(task.body, Contraction)
-        return list(product_of(task).spaces(gpu, tiles)) if applies else []
+        return list(Tiling.of(task).spaces(gpu, tiles)) if applies else []
 
     def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
-        return product_of(task).tiled(gpu, knobs).footprints()
+        return Tiling.of(task).tiled(gpu, knobs).footprints()
 
     return Strategy(
         name,
         spaces,
         footprints,
-        build=lambda task, gpu, knobs: product_of(task).program(name, gpu, knobs, task.buffers),
-        weights=lambda task, gpu, knobs: product_of(task).weights(gpu, knobs),
+        build=lambda task, gpu, knobs: Tiling.of(task).program(name, gpu, knobs, task.buffers),
+        weights=lambda task, gpu, knobs: Tiling.of(task).weights(gpu, knobs),
     )

@@ -1,8 +1,9 @@
 """Turns a task's expressions into TIR, a vector of neighbouring elements at a time."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 
 from tvm import tirx
 
@@ -12,7 +13,7 @@ from strategies.tasks.dtypes import count_in, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
 from strategies.tasks.node import Node
-from strategies.tasks.task import Buffer
+from strategies.tasks.task import Store
 
 VECTOR_BYTES = 16
 
@@ -50,6 +51,18 @@ def at_lane(tree: Index, lane: Axis, position: int) -> Index:
 
 
 @dataclass(frozen=True)
+class _Held(Node):
+    """Stands in an expression for values that a thread has in its registers."""
+
+    dtype: str
+    serial: int = field(default_factory=count().__next__)
+
+    @property
+    def kind(self) -> str:
+        return self.dtype
+
+
+@dataclass(frozen=True)
 class Vectors:
     """Evaluates expressions for each value of `lane`. No load is behind a branch."""
 
@@ -67,6 +80,11 @@ class Vectors:
     def define(self, node: Node, values: list[Value]) -> None:
         """Gives a node that the caller computes, such as a reduction, its values."""
         self.kernel.once(("values", node), lambda: values)
+
+    def holding(self, values: list[Value], kind: str = "float32") -> Node:
+        """A new node that has these values."""
+        self.define(node := _Held(kind), values)
+        return node
 
     def fetch(self, tree: Node) -> None:
         """Issues the loads of `tree` now, so that they are under way before they are needed."""
@@ -143,15 +161,15 @@ class Vectors:
         values = [widen(stored, load.dtype) for part in parts for stored in unpack(part, step)]
         return [kernel.bind(v if guard is None else tirx.Select(guard, v, zero)) for v in values]
 
-    def store(self, buffer: Buffer, index: Index, values: Sequence[Value], guard: Node) -> None:
-        """Stores the lanes for which `guard` holds, as vectors if they lie together."""
+    def store(self, store: Store) -> None:
+        """Stores the lanes for which its guard holds, as vectors if they lie together."""
         kernel = self.kernel
-        stored = [narrow(value, buffer.dtype) for value in values]
-        together = Load(buffer.name, index, buffer.dtype, guard).runs_along(self.lane)
-        step = min(len(stored), count_in(VECTOR_BYTES, buffer.dtype)) if together else 1
+        stored = [narrow(value, store.dtype) for value in self(store.value)]
+        together = store.place.runs_along(self.lane)
+        step = min(len(stored), count_in(VECTOR_BYTES, store.dtype)) if together else 1
         for first in range(0, len(stored), step):
-            condition = substitute(guard, {self.lane: as_index(first)})
+            condition = substitute(store.guard, {self.lane: as_index(first)})
             if condition != FALSE:
                 with kernel.when(self.condition(condition)):
-                    start = kernel.integer(at_lane(index, self.lane, first))
-                    kernel.store(buffer.name, start, pack(stored[first : first + step]), step)
+                    start = kernel.integer(at_lane(store.index, self.lane, first))
+                    kernel.store(store.buffer, start, pack(stored[first : first + step]), step)

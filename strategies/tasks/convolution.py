@@ -1,18 +1,20 @@
 """Recognises a plain two-dimensional convolution in a task."""
 
 from dataclasses import dataclass
+from functools import reduce
 
-from strategies.tasks.expression import Load, both, within
+from strategies.tasks.expression import both, only_where, within
 from strategies.tasks.index import Axis, Index, substitute, volume
+from strategies.tasks.node import Node
 from strategies.tasks.task import Contraction, Task
 
 MAX_STRIDE = 4
 
 
-def _stride(load: Load, place: Axis, tap: Axis) -> int | None:
-    """The s for which the load depends on the two only through s * place + tap."""
+def _stride(pixel: Node, place: Axis, tap: Axis) -> int | None:
+    """The s for which the pixel depends on the two only through s * place + tap."""
     for stride in range(1, MAX_STRIDE + 1):
-        if substitute(load, {place: Index(), tap: place.index * stride + tap.index}) == load:
+        if substitute(pixel, {place: Index(), tap: place.index * stride + tap.index}) == pixel:
             return stride
     return None
 
@@ -34,7 +36,7 @@ class Convolution:
         down, across = (
             _stride(body.left, *pair) for pair in zip(spatial[:2], spatial[2:], strict=True)
         )
-        if not (is_plain and down and across and task.buffers[body.right.buffer].constant):
+        if not (is_plain and down and across and task.is_constant(body.right)):
             return None
         return Convolution(body, (down, across))
 
@@ -44,18 +46,16 @@ class Convolution:
         sides = zip(self.body.rows[1:], self.body.depth[:2], self.strides, strict=True)
         return tuple((place.extent - 1) * stride + tap.extent for place, tap, stride in sides)
 
-    def pixel(self, image: Index, y: Index, x: Index, channel: Index) -> Load:
+    def pixel(self, image: Index, y: Index, x: Index, channel: Index) -> Node:
         """Of the padded image; zero anywhere beyond it."""
         (n, row, column), (tap_y, tap_x, c) = self.body.rows, self.body.depth
         point = {n: image, row: Index(), column: Index(), tap_y: y, tap_x: x, c: channel}
         height, width = self.padded_size
         inside = both(both(within(y, height), within(x, width)), within(channel, c.extent))
-        return substitute(self.body.left, point).only_if(inside)
+        return only_where(inside, substitute(self.body.left, point))
 
-    def weight(self, y: Index, x: Index, channel: Index) -> Load:
+    def weight(self, y: Index, x: Index, channel: Index) -> Node:
         """For the body's column; zero beyond the kernel."""
         point = dict(zip(self.body.depth, (y, x, channel), strict=True))
-        load = substitute(self.body.right, point)
-        for axis, index in point.items():
-            load = load.only_if(within(index, axis.extent))
-        return load
+        inside = reduce(both, (within(index, axis.extent) for axis, index in point.items()))
+        return only_where(inside, substitute(self.body.right, point))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from strategies.tasks.dtypes import kind_of
-from strategies.tasks.index import Atom, Axis, Index, as_index
-from strategies.tasks.node import Node, Rewrite
+from strategies.tasks.index import Atom, Axis, Index, as_index, volume
+from strategies.tasks.node import Kind, Node, Rewrite
 
 
 @dataclass(frozen=True)
@@ -187,6 +187,26 @@ def both(first: Node, second: Node) -> Node:
     return first if first == second else apply("and", first, second)
 
 
+def is_zero_with_its_loads(value: Node) -> bool:
+    """Whether it is zero wherever its loads are."""
+    match value:
+        case Load():
+            return True
+        case Op("add" | "sub" | "cast", args):
+            return all(map(is_zero_with_its_loads, args))
+        case Op("mul", (first, second)):
+            return is_zero_with_its_loads(first) and not second.find(Load)
+    return False
+
+
+def only_where(condition: Node, value: Node) -> Node:
+    """`value`, but zero where the condition fails. No memory is touched there."""
+    guarded = value.transform(lambda n: n.only_if(condition) if isinstance(n, Load) else n)
+    if is_zero_with_its_loads(value):
+        return guarded
+    return apply("select", condition, guarded, Const(0, value.kind))
+
+
 def within(index: Index, extent: int) -> Node:
     if index.low >= 0 and index.high < extent:
         return TRUE
@@ -199,6 +219,17 @@ def within(index: Index, extent: int) -> Node:
             if set(quotient.children) <= set(index.children):
                 return Within(quotient, int(extent) // step)
     return Within(index, int(extent))
+
+
+def find_in(trees: Iterable[Node], wanted: type[Kind]) -> list[Kind]:
+    """The distinct nodes of one class in several trees."""
+    return list(dict.fromkeys(node for tree in trees for node in tree.find(wanted)))
+
+
+def largest_load(operand: Node) -> Load:
+    """The one that decides how an operand is best read."""
+    loads = [operand] if isinstance(operand, Load) else operand.find(Load)
+    return max(loads, key=lambda load: volume(load.index.find(Axis)))
 
 
 def free_axes(tree: Node) -> list[Axis]:

@@ -10,10 +10,29 @@ from numpy.lib.stride_tricks import as_strided
 
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, kind_of, stored_as
-from strategies.tasks.expression import TRUE, Accumulator, Const, Load, Lookup, Op, Reduce, Within
+from strategies.tasks.expression import (
+    TRUE,
+    Accumulator,
+    Const,
+    Load,
+    Lookup,
+    Op,
+    Reduce,
+    Within,
+    find_in,
+)
 from strategies.tasks.index import Axis, Clamp, Index, Quotient, Remainder, Xor, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Attention, Body, Contraction, LoopNest, SafeAttention
+from strategies.tasks.task import (
+    Attention,
+    Body,
+    Buffer,
+    Contraction,
+    LoopNest,
+    SafeAttention,
+    Store,
+    Task,
+)
 
 
 def _erf(x: Array) -> Any:
@@ -147,24 +166,31 @@ class Grid:
         strides = [index.step(axis) * flat.itemsize for axis in self.axes]
         return as_strided(flat[index.offset :], self.shape(axes), strides)
 
-    def scatter(self, value: Any, store: Index, axes: Sequence[Axis]) -> Array:
-        output = np.empty(volume(axes), value.dtype)
-        view = self.view(output, store)
-        if view is None:
-            output[self[store]] = value
+    def scatter(self, values: Array, store: Store, size: int) -> Array:
+        """A buffer of that size, with the values where the store puts them and zeros elsewhere."""
+        output = np.zeros(size, values.dtype)
+        if store.guard != TRUE:
+            guard, index, values = np.broadcast_arrays(self[store.guard], self[store.index], values)
+            output[index[guard]] = values[guard]
+        elif (view := self.view(output, store.index)) is not None:
+            view[...] = values
         else:
-            view[...] = value
+            output[self[store.index]] = values
         return output
 
 
 def _operand(
-    load: Load, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, Array], how: Arithmetic
+    operand: Node, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, Array], how: Arithmetic
 ) -> Array:
-    # Before a convolution's image is unfolded, there is less to convert.
-    flat = how.round_operand(arrays[load.buffer]).astype(how.floats, copy=False)
-    arrays = {**arrays, load.buffer: flat}
     grid = Grid([axis for group in groups for axis in group], arrays, how.floats)
-    dense = np.broadcast_to(grid.gather(load), grid.shape(grid.axes))
+    if isinstance(operand, Load):
+        # Before a convolution's image is unfolded, there is less to convert.
+        flat = how.round_operand(arrays[operand.buffer]).astype(how.floats, copy=False)
+        grid.arrays = {**arrays, operand.buffer: flat}
+        values = grid.gather(operand)
+    else:
+        values = how.round_operand(grid[operand]).astype(how.floats, copy=False)
+    dense = np.broadcast_to(values, grid.shape(grid.axes))
     return np.ascontiguousarray(dense).reshape([volume(group) for group in groups])
 
 
@@ -173,7 +199,7 @@ def working_bytes(body: Body) -> int:
     if isinstance(body, Attention):
         return working_bytes(body.scores)
     if isinstance(body, LoopNest):
-        summed = max((volume(reduction.axes) for reduction in body.value.find(Reduce)), default=1)
+        summed = max((volume(reduction.axes) for reduction in body.reductions), default=1)
         return 16 * max(volume(body.axes), volume(body.rows) * summed)
     batch, rows, columns, depth = body.sizes
     return 16 * batch * max(rows * depth, depth * columns, rows * columns)
@@ -181,20 +207,18 @@ def working_bytes(body: Body) -> int:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A task whose products are worked out. What is left is output[store] = value."""
+    """A task whose products are worked out. What is left are its stores."""
 
     grid: Grid
-    value: Node
-    store: Index
-    axes: Sequence[Axis]
+    stores: tuple[Store, ...]
     attention_peak: Array | None = None
 
     @staticmethod
     def of(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> "Evaluation":
         if isinstance(body, LoopNest):
-            reduced = [axis for reduction in body.value.find(Reduce) for axis in reduction.axes]
+            reduced = [axis for reduction in body.reductions for axis in reduction.axes]
             grid = Grid([*body.axes, *reduced], arrays, how.floats)
-            return Evaluation(grid, body.value, body.store, body.axes)
+            return Evaluation(grid, body.stores)
         if isinstance(body, Attention):
             return _attention(body, arrays, how)
         left = _operand(body.left, (body.batch, body.rows, body.depth), arrays, how)
@@ -205,26 +229,29 @@ class Evaluation:
         """For each softmax in the task, the largest score of the row at each point."""
         if self.attention_peak is not None:
             return [self.attention_peak]
-        exponentials = [op for op in self.value.find(Op) if op.name == "exp"]
+        exponentials = [
+            op for op in find_in((store.value for store in self.stores), Op) if op.name == "exp"
+        ]
         reductions = {reduction for op in exponentials for reduction in op.find(Reduce)}
         return [self.grid[reduction] for reduction in reductions if reduction.combine == "max"]
 
-    def flat(self, values: Array | None = None) -> Array:
-        """The output, or other values laid out like it. A plain copy keeps its type."""
+    def stored(self, buffer: Buffer, values: Array | None = None) -> Array:
+        """One output, or other values laid out like it. A plain copy keeps its type."""
+        store = next(store for store in self.stores if store.buffer == buffer.name)
         if values is None:
-            value = self.value
+            value = store.value
             values = self.grid.gather(value) if isinstance(value, Load) else self.grid[value]
-        return self.grid.scatter(values, self.store, self.axes)
+        return self.grid.scatter(np.asarray(values), store, buffer.size)
 
 
 def _product(
     body: Contraction, left: Array, arrays: Mapping[str, Array], how: Arithmetic
 ) -> Evaluation:
     right = _operand(body.right, (body.batch, body.depth, (body.column,)), arrays, how)
-    grid = Grid([*body.batch, *body.rows, body.column], arrays, how.floats)
+    grid = Grid(body.axes, arrays, how.floats)
     with np.errstate(all="ignore"):
         grid.known[Accumulator()] = (left @ right).reshape(grid.shape(grid.axes))
-    return Evaluation(grid, body.epilogue, body.store, grid.axes)
+    return Evaluation(grid, body.stores)
 
 
 def _attention(body: Attention, arrays: Mapping[str, Array], how: Arithmetic) -> Evaluation:
@@ -242,5 +269,25 @@ def _attention(body: Attention, arrays: Mapping[str, Array], how: Arithmetic) ->
 
 
 def evaluate(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> Array:
-    """The flat output, from flat inputs."""
-    return Evaluation.of(body, arrays, how).flat()
+    """The flat result of a body whose one store fills its buffer, from flat inputs."""
+    (store,) = body.stores
+    buffer = Buffer(store.buffer, store.dtype, volume(body.axes))
+    return Evaluation.of(body, arrays, how).stored(buffer)
+
+
+def outputs_of(
+    task: Task, arrays: Mapping[str, Array], how: Arithmetic = EXACT
+) -> dict[str, Array]:
+    """Flat and unrounded, with zeros where the task writes nothing."""
+    evaluation = Evaluation.of(task.body, arrays, how)
+    return {buffer.name: evaluation.stored(buffer) for buffer in task.outputs}
+
+
+def written_part(task: Task, buffer: Buffer) -> Array | None:
+    """Marks the elements of an output that the task writes; None if it writes them all."""
+    evaluation = Evaluation(Grid(task.body.axes, {}, np.float32), task.body.stores)
+    is_guarded = any(s.guard != TRUE for s in task.body.stores if s.buffer == buffer.name)
+    if not is_guarded and volume(task.body.axes) == buffer.size:
+        return None
+    written = evaluation.stored(buffer, np.array(True))
+    return None if written.all() else written

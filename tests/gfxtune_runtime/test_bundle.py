@@ -61,8 +61,10 @@ def test_the_manifest_is_enough_to_run_the_model(bundle, llvm_tools):
             declared(code)["private_segment_fixed_size"] == Assembly(code).unguarded_barriers() == 0
         )
         assert "T.prim_func" in (bundle / launch["code_object"]).with_suffix(".tir").read_text()
-        assert set(launch["args"]) - ready == {launch["writes"]}
-        ready.add(launch["writes"])
+        written = [launch["args"][place] for place in launch["output_args"]]
+        assert set(launch["args"]) - ready <= set(written)
+        assert launch["writes"] == written[0]
+        ready.update(written)
     assert ready == set(buffers)
 
 

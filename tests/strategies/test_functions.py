@@ -23,9 +23,9 @@ def on_the_chip(function, *arrays, dtype="float32", target="gfx906"):
     buffers = [Buffer(f"x{n}", array.dtype.name, array.size) for n, array in enumerate(arrays)]
     value = function(*(Load(buffer.name, axis.index, buffer.dtype) for buffer in buffers))
     output = Buffer("out", "bool" if value.kind == "bool" else dtype, axis.extent)
-    task = Task(LoopNest((axis,), value, axis.index), tuple(buffers), output, "function")
+    task = Task(LoopNest.filling(output, [axis], value), tuple(buffers), (output,), "function")
     inputs = {buffer.name: array for buffer, array in zip(buffers, arrays, strict=True)}
-    return execute(task, gpu, *compiled_choice(task, gpu), inputs)
+    return execute(task, gpu, *compiled_choice(task, gpu), inputs)["out"]
 
 
 def test_kernels_and_the_reference_know_the_same_functions():

@@ -3,9 +3,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategies.tasks.expression import TRUE, cast, within
-from strategies.tasks.index import Axis, as_index, ravel, substitute, unravel
+from strategies.tasks.index import Axis, as_index, ravel, substitute, unravel, volume
 from strategies.tasks.reference import evaluate
-from strategies.tasks.task import LoopNest
+from strategies.tasks.task import Buffer, LoopNest
 
 AXES = Axis("x", 12), Axis("y", 7), Axis("z", 4)
 GRID = dict(zip(AXES, np.indices((12, 7, 4)).reshape(3, -1), strict=True))
@@ -31,7 +31,8 @@ PAIRS = st.recursive(LEAVES, combined, max_leaves=8)
 
 
 def values_of(node):
-    return evaluate(LoopNest(AXES, cast(node, "int64"), ravel(AXES)), {})
+    out = Buffer("out", "int64", volume(AXES))
+    return evaluate(LoopNest.filling(out, AXES, cast(node, "int64")), {})
 
 
 @settings(max_examples=400)

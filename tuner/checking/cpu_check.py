@@ -7,9 +7,9 @@ from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
-from tuner.checking.problems import Problem, pack_weight
+from tuner.checking.problems import POISON, Problem, pack_weight
 from tuner.compiler.binary import Binary, Compiled
-from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel
+from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel, require_written
 
 WHOLE_GRID_FLOPS = 10**9
 """A larger task has all of its addresses checked, but only a sample of its results."""
@@ -17,8 +17,10 @@ SAMPLED_WORKGROUPS = 12
 
 
 class _Launch:
-    def __init__(self, binary: Binary, arch: Architecture, memory: dict[str, Array]) -> None:
-        self.binary, self.arch, self.memory = binary, arch, memory
+    def __init__(
+        self, binary: Binary, arch: Architecture, memory: dict[str, Array], problem: Problem
+    ) -> None:
+        self.binary, self.arch, self.memory, self.problem = binary, arch, memory, problem
         self.everything = np.arange(binary.workgroups)
 
     def run(
@@ -26,7 +28,7 @@ class _Launch:
     ) -> dict[str, Argument]:
         arguments = {
             name: Argument.output(name, self.memory[name])
-            if name == self.binary.writes
+            if name in self.binary.writes
             else Argument(name, self.memory[name])
             for name in self.binary.args
         }
@@ -34,7 +36,11 @@ class _Launch:
             argument.read = np.zeros(argument.data.size, bool) if traced else None
         kernel.launch(list(arguments.values()), workgroups, self.binary.threads)
         if len(workgroups) == self.binary.workgroups:
-            arguments[self.binary.writes].require_written(kernel.name)
+            for name in self.binary.writes:
+                written, output = arguments[name].written, self.problem.outputs.get(name)
+                if output and output.written is not None:
+                    written |= ~output.written
+                require_written(name, written, kernel.name)
         return arguments
 
     def kernel(self, addresses_only: bool = False) -> CpuKernel:
@@ -44,9 +50,9 @@ class _Launch:
 
 
 def _edges_and_some(writers: Array, count: int) -> Array:
-    """The workgroups at both ends of the grid and of the output, and a few at random."""
+    """The workgroups at both ends of the grid and of an output, and a few at random."""
     spread = np.random.default_rng(0).integers(0, count, SAMPLED_WORKGROUPS)
-    return np.unique([0, count - 1, writers[0], writers[-1], *spread])
+    return np.array([0, count - 1, *writers[writers != UNWRITTEN][[0, -1]], *spread])
 
 
 def _sample(launches: list[_Launch]) -> list[Array]:
@@ -54,11 +60,14 @@ def _sample(launches: list[_Launch]) -> list[Array]:
     chosen: list[Array] = []
     needed: dict[str, Array] = {}
     for launch in reversed(launches):
-        kernel, name = launch.kernel(addresses_only=True), launch.binary.writes
-        writers = launch.run(kernel, launch.everything)[name].writers
-        assert writers is not None
-        sample = _edges_and_some(writers, launch.binary.workgroups)
-        chosen.append(np.unique(writers[needed[name]]) if chosen else sample)
+        kernel, workgroups = launch.kernel(addresses_only=True), []
+        arguments = launch.run(kernel, launch.everything)
+        for name in launch.binary.writes:
+            writers = arguments[name].writers
+            assert writers is not None
+            sample = _edges_and_some(writers, launch.binary.workgroups)
+            workgroups.append(writers[needed[name]] if name in needed else sample)
+        chosen.append(np.unique(np.concatenate(workgroups)))
         for name, argument in launch.run(kernel, chosen[-1], traced=True).items():
             assert argument.read is not None
             needed[name] = argument.read | needed.get(name, False)
@@ -71,15 +80,15 @@ def check_on_cpu(
     """Raises TrialError on a wrong element, a bad access, a race or an unwritten output."""
     problem = Problem.of(task)
     memory = problem.inputs | {w.buffer.name: pack_weight(w, problem.inputs) for w in weights}
-    written = task.output, *compiled.workspaces
+    written = *task.outputs, *compiled.workspaces
     memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype].numpy) for buffer in written}
-    launches = [_Launch(binary, arch, memory) for binary in compiled.kernels]
+    launches = [_Launch(binary, arch, memory, problem) for binary in compiled.kernels]
     is_small = task.flops <= WHOLE_GRID_FLOPS
     grids = [launch.everything for launch in launches] if is_small else _sample(launches)
     # Only now: while addresses are traced, NaNs would send Winograd down its slow path.
     for buffer in written:
-        memory[buffer.name].view(np.uint8).fill(0xFF)
+        memory[buffer.name].view(np.uint8).fill(POISON)
     for launch, workgroups in zip(launches, grids, strict=True):
         arguments = launch.run(launch.kernel(), workgroups)
-    result = arguments[task.output.name]
-    problem.check(result.data, only=np.asarray(result.writers != UNWRITTEN))
+    for buffer in task.outputs:
+        problem.check(buffer.name, memory[buffer.name], only=arguments[buffer.name].written)

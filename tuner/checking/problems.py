@@ -10,16 +10,19 @@ from gfxtune_runtime.comparison import MASKED_BELOW, Expected
 from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import Array, stored_as
-from strategies.tasks.expression import Accumulator, Load, Op
+from strategies.tasks.expression import Accumulator, Load, Op, find_in, largest_load
+from strategies.tasks.index import volume
 from strategies.tasks.node import Node
-from strategies.tasks.reference import Evaluation, evaluate
-from strategies.tasks.task import Attention, Task
+from strategies.tasks.reference import Evaluation, evaluate, written_part
+from strategies.tasks.task import Attention, Buffer, Task
 from tuner.checking.draws import draw
 from tuner.checking.tipping import Intervals, can_tip
 from tuner.checking.tolerances import TASK_TOLERANCES
 from tuner.checking.uses import Uses, number_in
 from tuner.errors import TrialError
 
+POISON = 0xFF
+"""A byte of memory that nothing has written. As a float of any type, it is a NaN."""
 MAX_KEPT_BYTES = 4 << 30
 SCORE_SPREAD = 1.5
 """Of attention's scores, so that the softmax neither averages all keys nor picks one."""
@@ -52,16 +55,19 @@ def _added_loads(value: Node) -> Iterator[Load]:
 def _inputs(task: Task) -> dict[str, Array]:
     random, uses = np.random.default_rng(0), Uses(task.body).of_buffers
     # Sums of about 1, as in a network, so that the epilogue sees its usual range.
-    scales = {first.right.buffer: first.sizes[3] ** -0.5 for first in task.contractions[:1]}
+    scales: dict[str, float] = {}
     masks: list[Load] = []
+    if task.contractions:
+        first = task.contractions[0]
+        left, right = (largest_load(side).buffer for side in (first.left, first.right))
+        scales[right] = first.sizes[3] ** -0.5
     if isinstance(task.body, Attention):
-        scores = task.body.scores
-        scales[scores.right.buffer] *= SCORE_SPREAD / np.clip(_gain(scores.epilogue), 1e-2, 1e2)
-        operands = {load.buffer for c in task.contractions for load in (c.left, c.right)}
-        operands |= {load.buffer for load in task.body.mix.epilogue.find(Load)}
-        masks = [load for load in _added_loads(scores.epilogue) if load.buffer not in operands]
-        if scores.left.buffer == scores.right.buffer:
-            scales[scores.right.buffer] **= 0.5
+        (score,) = task.body.scores.values
+        scales[right] *= SCORE_SPREAD / np.clip(_gain(score), 1e-2, 1e2)
+        if left == right:
+            scales[right] **= 0.5
+        others = {*task.operands, *(load.buffer for load in find_in(task.body.mix.values, Load))}
+        masks = [load for load in _added_loads(score) if load.buffer not in others]
     inputs = {
         b.name: draw(random, uses[b.name], b.dtype, b.size, scales.get(b.name, 1))
         for b in task.inputs
@@ -72,46 +78,71 @@ def _inputs(task: Task) -> dict[str, Array]:
     return inputs
 
 
-def _hull(result: Evaluation, reference: Array, tolerance: float) -> tuple[Array, Array] | None:
+def _hull(
+    result: Evaluation, buffer: Buffer, reference: Array, tolerance: float
+) -> tuple[Array, Array] | None:
     """The lowest and highest right results, if rounding leaves more than one."""
     hull = None
-    if can_tip(result.value):
-        low, high = Intervals(result.grid, tolerance)[result.value]
-        hull = result.flat(low), result.flat(high)
+    (value,) = (store.value for store in result.stores if store.buffer == buffer.name)
+    if can_tip(value):
+        low, high = Intervals(result.grid, tolerance)[value]
+        hull = result.stored(buffer, low), result.stored(buffer, high)
     for peak in result.softmax_peaks:
         # With every key masked, fp32 keeps too few bits of the scores to say what comes out.
         is_lost = (peak < MASKED_BELOW) & (peak > _SWALLOWS_SCORES_BELOW)
         if is_lost.any():
             low, high = hull or (reference, reference)
-            is_lost, largest = result.flat(is_lost), np.finfo(np.float16).max
+            is_lost, largest = result.stored(buffer, is_lost), np.finfo(np.float16).max
             hull = np.where(is_lost, -largest, low), np.where(is_lost, largest, high)
     return hull
 
 
 @dataclass(frozen=True)
+class _Output:
+    written: Array | None
+    """Marks the elements that the task writes, if those are not all."""
+    expected: Expected
+    """Of just those."""
+
+    @staticmethod
+    def of(task: Task, buffer: Buffer, result: Evaluation) -> "_Output":
+        tolerance, written = TASK_TOLERANCES[task.precision], written_part(task, buffer)
+        reference = result.stored(buffer)
+        hull = _hull(result, buffer, reference, tolerance)
+        if written is not None:
+            reference, hull = reference[written], hull and (hull[0][written], hull[1][written])
+        return _Output(written, Expected(reference, tolerance, buffer.dtype, hull))
+
+    def check(self, values: Array, only: Array | None, on_average_too: bool) -> None:
+        if self.written is not None:
+            if (values[~self.written].view(np.uint8) != POISON).any():
+                raise TrialError("out-of-bounds", "a kernel wrote outside its part of a buffer")
+            values, only = values[self.written], None if only is None else only[self.written]
+        wrong = self.expected.wrong_elements(values)
+        wrong = wrong if only is None else wrong[only[wrong]]
+        if wrong.size:
+            raise TrialError("wrong-result", self.expected.describe(values, wrong))
+        if on_average_too and (drift := self.expected.drift(values, only)):
+            raise TrialError("wrong-result", drift)
+
+
+@dataclass(frozen=True)
 class Problem:
     inputs: dict[str, Array]
-    expected: Expected
+    outputs: dict[str, _Output]
     rounds_operands: bool
 
     @staticmethod
     def of(task: Task) -> "Problem":
-        inputs, tolerance = _inputs(task), TASK_TOLERANCES[task.precision]
+        inputs = _inputs(task)
         result = Evaluation.of(task.body, inputs)
-        reference = result.flat()
-        expected = Expected(
-            reference, tolerance, task.output.dtype, _hull(result, reference, tolerance)
-        )
-        return Problem(inputs, expected, rounds_operands=DTYPES[task.precision].bits < 32)
+        outputs = {buffer.name: _Output.of(task, buffer, result) for buffer in task.outputs}
+        return Problem(inputs, outputs, rounds_operands=DTYPES[task.precision].bits < 32)
 
-    def check(self, result: Array, only: Array | None = None) -> None:
-        """Raises TrialError for a wrong result. `only` marks the elements that count."""
-        wrong = self.expected.wrong_elements(result)
-        wrong = wrong if only is None else wrong[only[wrong]]
-        if wrong.size:
-            raise TrialError("wrong-result", self.expected.describe(result, wrong))
-        if self.rounds_operands and (drift := self.expected.drift(result, only)):
-            raise TrialError("wrong-result", drift)
+    def check(self, name: str, values: Array, only: Array | None = None) -> None:
+        """Raises TrialError if that output is wrong. It must have been full of POISON before the
+        kernels ran. `only` marks the elements that count."""
+        self.outputs[name].check(values, only, on_average_too=self.rounds_operands)
 
 
 class Problems:
@@ -122,7 +153,9 @@ class Problems:
         self._latest: dict[Task, Problem] = {}
         threads, size = ThreadPoolExecutor(3), 0
         for task in tasks:
-            size += sum(buffer.bytes for buffer in task.inputs) + 8 * task.output.size
+            size += sum(buffer.bytes for buffer in task.inputs) + 8 * volume(task.body.axes) * len(
+                task.outputs
+            )
             if size < MAX_KEPT_BYTES:
                 self._ahead[task] = threads.submit(Problem.of, task)
 

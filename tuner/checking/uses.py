@@ -7,7 +7,7 @@ tensors cannot bear 16 bits.
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from enum import Enum, auto
 
@@ -15,7 +15,7 @@ from gfxtune_runtime.comparison import MASKED_BELOW
 from strategies.tasks.expression import Accumulator, Const, Load, Lookup, Op, Reduce
 from strategies.tasks.index import Index, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import Attention, Body, Contraction, LoopNest
+from strategies.tasks.task import Attention, Body, Contraction
 
 MAX_OUTER_DEPTH = 4
 """So short a product is as good as element-wise: positions times their rates, for instance."""
@@ -177,23 +177,24 @@ def _argument_uses(op: Op, use: Use) -> Iterable[tuple[Node, Use]]:
 
 
 class Uses:
-    """Of a task's buffers, given what its own result is used for."""
+    """Of a task's inputs, given what its outputs are used for."""
 
-    def __init__(self, body: Body, of_result: Iterable[Use] = (VALUE,)) -> None:
+    def __init__(self, body: Body, of_outputs: Mapping[str, Collection[Use]] | None = None) -> None:
         self.of_buffers: dict[str, set[Use]] = defaultdict(set)
         self.of_product: set[Use] = set()
         """Those that reach through a short product to its operands."""
-        for use in of_result:
-            if isinstance(body, LoopNest):
-                self._visit(body.value, use)
-            elif isinstance(body, Attention):
-                self._visit_product(body.scores, Use(Role.EXPONENT))
-                self._visit_product(body.mix, use)
-            else:
-                self._visit_product(body, use)
+        of_sum: set[Use] = set()
+        for store in body.stores:
+            for use in (of_outputs or {}).get(store.buffer) or [VALUE]:
+                of_sum |= self._visit(store.value, use)
+        if isinstance(body, Attention):
+            (scores,) = body.scores.values
+            self._visit_operands(body.scores, self._visit(scores, Use(Role.EXPONENT)))
+            self._visit_operands(body.mix, of_sum)
+        elif isinstance(body, Contraction):
+            self._visit_operands(body, of_sum)
 
-    def _visit_product(self, body: Contraction, use: Use) -> None:
-        of_sum = self._visit(body.epilogue, use)
+    def _visit_operands(self, body: Contraction, of_sum: set[Use]) -> None:
         if volume(body.depth) > MAX_OUTER_DEPTH:
             of_sum = set()
         self.of_product |= of_sum

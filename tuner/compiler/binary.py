@@ -18,7 +18,7 @@ class Binary:
     workgroups: int
     threads: int
     args: tuple[str, ...]
-    writes: str
+    writes: tuple[str, ...]
     resources: Resources
     dynamic_lds_bytes: int = 0
 

@@ -15,6 +15,6 @@ def compile_eviction(gpu: Gpu, size: int) -> Compiled:
     row, term = Axis("row", max(size // (4 * _ROW), 1)), Axis("term", _ROW)
     total = Reduce("add", (term,), Load("cold", ravel((row, term)), "float32"))
     cold, sums = Buffer("cold", "float32", row.extent * _ROW), Buffer(OUTPUT, "float32", row.extent)
-    task = Task(LoopNest((row,), total, row.index), (cold,), sums, "eviction")
+    task = Task(LoopNest.filling(sums, [row], total), (cold,), (sums,), "eviction")
     knobs = {"threads": gpu.arch.wave_size, "members": gpu.arch.wave_size, "width": 4, "along": 1}
     return compile_candidate(task, gpu, "loop-nest", knobs)

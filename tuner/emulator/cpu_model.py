@@ -15,7 +15,7 @@ from gfxtune_runtime.variants import Variants
 from hwparams.architectures import Architecture
 from hwparams.products import UnknownGpuError
 from hwparams.report import architecture_named
-from tuner.emulator.machine import Argument, CpuKernel
+from tuner.emulator.machine import Argument, CpuKernel, require_written
 from tuner.errors import GfxtuneError, InputError, TrialError
 from tuner.workers import usable_cores
 
@@ -65,15 +65,30 @@ class _CpuVariant:
             for name in manifest.arena.offsets
         }
 
-    def _run(self, launch: Launch, memory: Mapping[str, Array]) -> None:
-        output = Argument.output(launch.writes, memory[launch.writes])
-        arguments = [output if n == output.name else Argument(n, memory[n]) for n in launch.args]
-        try:
-            kernel = self._kernels[launch.llvm_ir, launch.kernel].result()
-            kernel.launch(arguments, np.arange(launch.grid[0]), launch.block[0], usable_cores())
-            output.require_written(launch.kernel)
-        except TrialError as error:
-            raise GfxtuneError(f"{launch.task} is faulty ({error.cause}): {error}") from error
+    def _run(self, launch: Launch, memory: Mapping[str, Array]) -> list[Argument]:
+        """Returns the arguments that it writes."""
+        arguments = [
+            (Argument.output if place in launch.output_args else Argument)(name, memory[name])
+            for place, name in enumerate(launch.args)
+        ]
+        kernel = self._kernels[launch.llvm_ir, launch.kernel].result()
+        kernel.launch(arguments, np.arange(launch.grid[0]), launch.block[0], usable_cores())
+        return [arguments[place] for place in launch.output_args]
+
+    def _run_all(self, memory: Mapping[str, Array]) -> None:
+        """A buffer's writers must between them fill it."""
+        launches = self.manifest.launches
+        last_writers = {name: launch for launch in launches for name in launch.outputs}
+        written: dict[str, Array] = {}
+        for launch in launches:
+            try:
+                for output in self._run(launch, memory):
+                    written[output.name] = output.written | written.get(output.name, False)
+                for name in set(launch.outputs):
+                    if last_writers[name] is launch:
+                        require_written(name, written.pop(name), launch.kernel)
+            except TrialError as error:
+                raise GfxtuneError(f"{launch.task} is faulty ({error.cause}): {error}") from error
 
     def __call__(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         manifest = self.manifest
@@ -82,8 +97,7 @@ class _CpuVariant:
         for name, array in inputs.items():
             memory[name][...] = array
         with self._compiling():
-            for launch in manifest.launches:
-                self._run(launch, memory)
+            self._run_all(memory)
         require_in_range(manifest.computed_checks, memory)
         return {name: memory[name].copy() for name in manifest.outputs}
 

@@ -51,15 +51,21 @@ class Argument:
     def output(name: str, data: Array) -> "Argument":
         return Argument(name, data, np.full(data.size, UNWRITTEN, np.int32))
 
-    def require_written(self, kernel: str) -> None:
-        if self.writers is not None and (missing := np.flatnonzero(self.writers == UNWRITTEN)).size:
-            what = f"{missing.size} elements of {self.name} unwritten, first element {missing[0]}"
-            raise TrialError("unwritten-output", f"{kernel} leaves {what}")
+    @property
+    def written(self) -> Array:
+        """Marks the elements of an output that the launch wrote."""
+        return np.asarray(self.writers != UNWRITTEN)
 
     @property
     def table_row(self) -> list[int]:
         pointers = [0 if a is None else a.ctypes.data for a in (self.data, self.writers, self.read)]
         return [self.data.nbytes, self.data.itemsize.bit_length() - 1, *pointers]
+
+
+def require_written(name: str, written: Array, kernel: str) -> None:
+    if (missing := np.flatnonzero(~written)).size:
+        what = f"{missing.size} elements of {name} unwritten, first element {missing[0]}"
+        raise TrialError("unwritten-output", f"{kernel} leaves {what}")
 
 
 class CpuKernel:

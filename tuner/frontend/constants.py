@@ -3,14 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from hwparams.dtypes import DTYPES
-from strategies.tasks.dtypes import Array
+from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import TRUE, Const, Load, Lookup, apply, both
-from strategies.tasks.index import Axis, ravel
+from strategies.tasks.index import Axis, volume
 from strategies.tasks.node import Node
 from strategies.tasks.reference import evaluate
-from strategies.tasks.task import LoopNest
-from tuner.frontend.tensors import Read, Tensor, is_view, selects_by_position
+from strategies.tasks.task import Buffer, LoopNest
+from tuner.frontend.tensors import Read, Tensor, selects_by_position
 
 
 def to_loads(value: Node, load_of: Callable[[Read], Load], guard: Node = TRUE) -> Node:
@@ -39,16 +38,15 @@ def tabulate(value: Node, axes: Sequence[Axis], dtype: str) -> Array:
     reads = value.find(Read)
     arrays = {repr(r.tensor): r.tensor.data.ravel() for r in reads if r.tensor.data is not None}
     loads = to_loads(value, lambda read: Load(repr(read.tensor), read.position, read.tensor.dtype))
-    return evaluate(LoopNest(tuple(axes), loads, ravel(axes)), arrays).astype(
-        DTYPES[dtype].numpy, copy=False
-    )
+    nest = LoopNest.filling(Buffer("table", dtype, volume(axes)), axes, loads)
+    return stored_as(evaluate(nest, arrays), dtype)
 
 
 def fold_constant(tensor: Tensor) -> Tensor:
     value = tensor.value
     if not isinstance(value, Node) or any(read.tensor.data is None for read in value.find(Read)):
         return tensor
-    if is_view(value) or (isinstance(value, Const) and tensor.size > 1):
+    if tensor.is_seen_through and not (isinstance(value, Const) and tensor.size == 1):
         return tensor
     data = tabulate(value, tensor.axes, tensor.dtype).reshape(tensor.shape)
-    return replace(tensor, value=None, data=data, strides=())
+    return replace(tensor, value=None, parts=None, data=data, strides=())

@@ -8,10 +8,11 @@ from hwparams.occupancy import ceil_div
 from strategies.tasks.expression import TRUE, Const, Op, apply, both, within
 from strategies.tasks.index import Axis, Index, as_index, digits
 from strategies.tasks.node import Node
+from strategies.tasks.task import Contraction
 from tuner.frontend.constants import fold_constant
 from tuner.frontend.tensors import (
-    Product,
     Read,
+    Storage,
     Tensor,
     computed,
     fresh_axes,
@@ -37,9 +38,9 @@ class ConvolutionAttributes:
 
 
 def _operand(tensor: Tensor, coordinates: Sequence[Index]) -> Node:
-    """A contraction loads its operands, so even a lone constant has to stay a read."""
+    """An operand needs something to load, so even a lone constant has to stay a read."""
     value = tensor.read(coordinates)
-    return value if is_view(value) else Read(tensor, tuple(coordinates))
+    return value if value.find(Read) else Read(tensor, tuple(coordinates))
 
 
 def _channels_last(image: Tensor) -> Tensor:
@@ -50,9 +51,8 @@ def _channels_last(image: Tensor) -> Tensor:
     ):
         return image
     order = (axes[0], *axes[2:], axes[1])
-    # Adding zero keeps the copy from being seen through like any other view.
-    copy = apply("add", value, Const(0, value.kind))
-    return Tensor(axes, "float32", "transpose", copy, strides=strides_in_order(axes, order))
+    strides = strides_in_order(axes, order)
+    return Tensor(axes, "float32", "transpose", value, strides=strides, storage=Storage.OWN_COPY)
 
 
 def convolution(
@@ -76,7 +76,7 @@ def convolution(
     kernel = group.index * column.extent + column.index
     right = _operand(weights, [kernel, channel.index, *(tap.index for tap in taps)])
     left = apply("select", inside, pixel, Const(0, pixel.kind))
-    product = Product((group,), (batch, *places), column, (*taps, channel), left, right)
+    product = Contraction((group,), (batch, *places), column, (*taps, channel), left, right)
     name = "conv" + "x".join(str(tap.extent) for tap in taps)
     grouped = Tensor((batch, *places, group, column), "float32", name, product)
     axes = fresh_axes(shape)
@@ -116,9 +116,10 @@ def _phase_weights(weights: Tensor, attributes: ConvolutionAttributes) -> Tensor
     group, phase, column = digits(axes[0].index, [groups, math.prod(strides), columns])
     inside, taps = _original_tap(weights, attributes, phase, [axis.index for axis in axes[2:]])
     weight = weights.read([group * axes[1].extent + axes[1].index, column, *taps])
-    # Adding zero makes it a tensor of its own, which the contraction can load plainly.
-    value = apply("add", apply("select", inside, weight, Const(0, weight.kind)), Const(0))
-    return fold_constant(Tensor(axes, weights.dtype, "conv_transpose", value))
+    value = apply("select", inside, weight, Const(0, weight.kind))
+    # A tensor of its own, which the contraction can load plainly.
+    copy = Tensor(axes, weights.dtype, "conv_transpose", value, storage=Storage.OWN_COPY)
+    return fold_constant(copy)
 
 
 def transposed_convolution(
@@ -180,11 +181,13 @@ def matmul(left: Tensor, right: Tensor, shape: Sequence[int]) -> Tensor:
     row, column, depth = fresh_axes(
         [left.shape[-2] if has_rows else 1, right.shape[-1] if has_columns else 1, left.shape[-1]]
     )
-    at_left = [*_broadcast(leading, left.shape[:-2]), *[row.index] * has_rows, depth.index]
-    at_right = [*_broadcast(leading, right.shape[:-2]), depth.index, *[column.index] * has_columns]
+    own_row = [row] if has_rows else []
+    own_column = [column] if has_columns else []
+    at_left = [*_broadcast(leading, left.shape[:-2]), *(a.index for a in (*own_row, depth))]
+    at_right = [*_broadcast(leading, right.shape[:-2]), *(a.index for a in (depth, *own_column))]
     operands = _operand(left, at_left), _operand(right, at_right)
     # Leading axes that share one right-hand matrix are just more rows.
     batch = tuple(axis for axis in leading if axis in operands[1].find(Axis))
     rows = (*(axis for axis in leading if axis not in batch), row)
-    axes = (*leading, *[row] * has_rows, *[column] * has_columns)
-    return Tensor(axes, "float32", "matmul", Product(batch, rows, column, (depth,), *operands))
+    axes = (*leading, *own_row, *own_column)
+    return Tensor(axes, "float32", "matmul", Contraction(batch, rows, column, (depth,), *operands))

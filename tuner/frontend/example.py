@@ -31,7 +31,7 @@ def failed_index_check(graph: Graph, inputs: Mapping[str, Array]) -> IndexCheck 
     checked = {str(n): Port(check.buffer, "", (-1,)) for n, check in enumerate(graph.index_checks)}
     needed, steps = {port.buffer for port in checked.values()}, []
     for step in reversed(graph.steps):
-        if step.output in needed:
+        if not needed.isdisjoint(step.outputs):
             needed.update(step.buffers.values())
             steps.append(step)
     results = replace(graph, outputs=checked, steps=steps[::-1]).evaluate(inputs)

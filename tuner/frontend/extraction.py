@@ -8,18 +8,21 @@ from strategies.tasks.dtypes import Array
 from strategies.tasks.expression import Load, Lookup, Reduce
 from strategies.tasks.index import Axis, Index, ravel, substitute, volume
 from strategies.tasks.node import Node
-from strategies.tasks.task import OUTPUT, Buffer, Contraction, LoopNest, Task
+from strategies.tasks.task import OUTPUT, Buffer, Contraction, LoopNest, Store, Task
 from tuner.frontend.attention import fuse_attention
+from tuner.frontend.concatenation import assemble
 from tuner.frontend.constants import tabulate, to_loads
-from tuner.frontend.fusion import Fused, fuse
+from tuner.frontend.fusion import Fused, fuse, reachable
 from tuner.frontend.graph import Graph, Origin, Port, Step, with_distinct_names
-from tuner.frontend.tensors import Read, Tensor, fresh_axes
+from tuner.frontend.outputs import without_output_copies
+from tuner.frontend.tensors import Read, Tensor
 
 
 class _Extractor:
     """Gives one kernel's axes and buffers names that depend on nothing around it."""
 
     def __init__(self, fused: Fused, buffer_name: Callable[[Tensor], str]) -> None:
+        """`buffer_name` gives the graph's name for the buffer of a tensor."""
         self.fused, self.buffer_name = fused, buffer_name
         product = fused.product
         summed = [axis for reduction in fused.value.find(Reduce) for axis in reduction.axes]
@@ -29,7 +32,7 @@ class _Extractor:
             order = [*product.depth, *product.rows, *product.batch, product.column]
         self.names = {a: Axis(f"a{n}", a.extent) for n, a in enumerate(dict.fromkeys(order))}
         self.inputs: dict[object, Buffer] = {}
-        self.buffers = {OUTPUT: buffer_name(fused.output)}
+        self.buffers = {OUTPUT: buffer_name(fused.output.place.buffer)}
         self.constants: dict[str, Callable[[], Array]] = {}
 
     def _input(self, key: object, dtype: str, size: int, constant: bool) -> str:
@@ -40,9 +43,10 @@ class _Extractor:
     def _load(self, read: Read) -> Load:
         tensor = read.tensor
         if tensor.data is None:
-            name = self._input(tensor, tensor.dtype, tensor.size, constant=False)
-            self.buffers[name] = self.buffer_name(tensor)
-            return Load(name, read.position, tensor.dtype)
+            whole = tensor.place.buffer
+            name = self._input(whole, whole.dtype, whole.size, constant=False)
+            self.buffers[name] = self.buffer_name(whole)
+            return Load(name, read.position_in_buffer, whole.dtype)
         axes = [axis for axis in self.names if axis in read.find(Axis)]
         if read.stays_inside and not read.find(Lookup) and volume(axes) <= tensor.size:
             name = self._input(read, tensor.dtype, volume(axes), constant=True)
@@ -64,26 +68,31 @@ class _Extractor:
     def _expression(self, value: Node) -> Node:
         return self._renamed(to_loads(value, self._load))
 
-    def _body(self) -> Contraction | LoopNest:
-        fused, product = self.fused, self.fused.product
-        store = self._renamed(fused.store)
-        assert isinstance(store, Index)
+    def _stores(self, output: Buffer) -> tuple[Store]:
+        index = self._expression(self.fused.output.position_in_buffer(self.fused.coordinates))
+        assert isinstance(index, Index)
+        return (Store(output.name, index, output.dtype, self._expression(self.fused.value)),)
+
+    def _body(self, output: Buffer) -> Contraction | LoopNest:
+        product = self.fused.product
         if product is None:
-            return LoopNest(self._axes(fused.axes), self._expression(fused.value), store)
-        left, right = self._expression(product.left), self._expression(product.right)
-        assert isinstance(left, Load)
-        assert isinstance(right, Load)
-        batch, rows, depth = (self._axes(a) for a in (product.batch, product.rows, product.depth))
-        epilogue = self._expression(fused.value)
+            return LoopNest(self._axes(self.fused.axes), self._stores(output))
         return Contraction(
-            batch, rows, self.names[product.column], depth, left, right, epilogue, store
+            batch=self._axes(product.batch),
+            rows=self._axes(product.rows),
+            column=self.names[product.column],
+            depth=self._axes(product.depth),
+            left=self._expression(product.left),
+            right=self._expression(product.right),
+            stores=self._stores(output),
         )
 
     def step(self) -> Step:
-        body, output = self._body(), self.fused.output
-        result = Buffer(OUTPUT, output.dtype, output.size)
-        task = Task(body, tuple(self.inputs.values()), result, _describe(self.fused, body))
-        return Step(task, self.buffers, self.constants)
+        whole = self.fused.output.place.buffer
+        output = Buffer(OUTPUT, whole.dtype, whole.size)
+        body = self._body(output)
+        task = Task(body, tuple(self.inputs.values()), (output,), _describe(self.fused, body))
+        return Step(task, self.buffers, self.constants, _origin(self.fused))
 
 
 def _describe(fused: Fused, body: Contraction | LoopNest) -> str:
@@ -96,12 +105,9 @@ def _describe(fused: Fused, body: Contraction | LoopNest) -> str:
     head, sides = fused.operators[0].operator, [axis.extent for axis in body.rows]
     groups = volume(body.batch)
     shape = "x".join(map(str, sides[1:] if sides[0] == 1 < len(sides) else sides))
-    parts = [
-        head,
-        shape,
-        f"{body.depth[-1].extent}to{body.column.extent}",
-        *[f"g{groups}"] * (groups > 1),
-    ]
+    parts = [head, shape, f"{body.depth[-1].extent}to{body.column.extent}"]
+    if groups > 1:
+        parts.append(f"g{groups}")
     return "_".join(parts + [name for name in operators if name != head][-2:])
 
 
@@ -110,19 +116,22 @@ def _origin(fused: Fused) -> Origin:
     in_order = sorted(fused.operators, key=lambda tensor: tensor.serial)
     origins = [tensor.origin for tensor in in_order if tensor.origin]
     if not origins:
-        return Origin(str(fused.output.name), "a copy", "float32", "float32")
+        return Origin(
+            fused.output.name or repr(fused.output), fused.output.operator, "float32", "float32"
+        )
     main = origins[0] if fused.product else origins[-1]
     return replace(origins[-1], layer=main.layer, product_dtype=main.dtype)
 
 
-def as_output(name: str, tensor: Tensor, dtype: str) -> Tensor:
-    """A row-major copy, which fusion then folds into the producer."""
-    axes = fresh_axes(tensor.shape)
-    return Tensor(axes, dtype, "output", tensor.read([a.index for a in axes]), name=name)
+def _kernels(outputs: list[Tensor]) -> list[Fused]:
+    tensors = reachable(outputs)
+    kernels = fuse(tensors)
+    assembled = assemble(tensors, kernels)
+    return fuse(tensors, assembled) if assembled else kernels
 
 
 def extract(inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
-    """`outputs` are made by `as_output`."""
+    """Each output is a row-major copy of a result, with a name."""
     names: dict[Tensor, str] = {}
 
     def buffer_name(tensor: Tensor) -> str:
@@ -131,8 +140,7 @@ def extract(inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
     def ports(tensors: list[Tensor]) -> dict[str, Port]:
         return {str(t.name): Port(buffer_name(t), t.dtype, t.shape) for t in tensors}
 
-    kernels = fuse(outputs)
-    steps = [_Extractor(fused, buffer_name).step() for fused in kernels]
-    steps = fuse_attention(steps, {buffer_name(tensor) for tensor in outputs})
-    origins = {buffer_name(fused.output): _origin(fused) for fused in kernels}
-    return Graph(ports(inputs), ports(outputs), with_distinct_names(steps), origins=origins)
+    steps = [_Extractor(fused, buffer_name).step() for fused in _kernels(outputs)]
+    results = {buffer_name(tensor) for tensor in outputs}
+    steps = without_output_copies(fuse_attention(steps, results), results)
+    return Graph(ports(inputs), ports(outputs), with_distinct_names(steps))

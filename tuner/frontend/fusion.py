@@ -1,14 +1,14 @@
 """Decides which tensors reach memory; all others are computed inside their consumer's kernel."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from strategies.tasks.expression import Accumulator, Op, Reduce, free_axes
 from strategies.tasks.index import Axis, Index, dot, volume
 from strategies.tasks.node import Node
+from strategies.tasks.task import Contraction
 from tuner.frontend.tensors import (
-    Product,
     Read,
     Tensor,
     is_looked_up,
@@ -25,13 +25,13 @@ CHEAP_OPS = 8
 
 @dataclass(eq=False)
 class Fused:
-    """One kernel's worth of the graph: output[store] = value at each point of `axes`."""
+    """One kernel's worth of the graph: output[coordinates] = value at each point of `axes`."""
 
     output: Tensor
     axes: tuple[Axis, ...]
     value: Node
-    store: Index
-    product: Product | None = None
+    coordinates: tuple[Index, ...]
+    product: Contraction | None = None
     """What `Accumulator` in the value stands for."""
     operators: list[Tensor] = field(default_factory=list)
 
@@ -42,6 +42,11 @@ class Fused:
 
 def _small(value: Node) -> bool:
     return all(count < MAX_FUSED_NODES for count, _ in enumerate(value.walk()))
+
+
+def _must_reach_memory(tensor: Tensor) -> bool:
+    """An output of the model does, and so does what is placed within another tensor."""
+    return tensor.name is not None or tensor.home is not None
 
 
 def reachable(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -89,7 +94,11 @@ def _with_epilogue(head: Tensor, consumers: dict[Tensor, set[Tensor]], taken: se
         head: (head.own_coordinates, Accumulator())
     }
     waiting, longest = set(consumers[head]), 1
-    while waiting and len(members) < MAX_EPILOGUE_OPERATORS:
+    while (
+        waiting
+        and not _must_reach_memory(list(members)[-1])
+        and len(members) < MAX_EPILOGUE_OPERATORS
+    ):
         consumer = min(waiting, key=lambda tensor: tensor.serial)
         followed = None if consumer in taken else _follow(consumer, members)
         if followed is None:
@@ -98,14 +107,12 @@ def _with_epilogue(head: Tensor, consumers: dict[Tensor, set[Tensor]], taken: se
         waiting.remove(consumer)
         if not waiting:
             longest = len(members)
-        if consumer.name is not None:
-            break
         waiting |= consumers[consumer]
     operators = list(members)[:longest]
     output = operators[-1]
     coordinates, value = members[output]
-    assert isinstance(head.value, Product)
-    return Fused(output, head.axes, value, dot(coordinates, output.strides), head.value, operators)
+    assert isinstance(head.value, Contraction)
+    return Fused(output, head.axes, value, coordinates, head.value, operators)
 
 
 def _inlined(producer: Tensor, into: Fused) -> Node | None:
@@ -138,13 +145,14 @@ def _inlined(producer: Tensor, into: Fused) -> Node | None:
 def _alone(tensor: Tensor) -> Fused:
     assert isinstance(tensor.value, Node)
     order = sorted(zip(tensor.strides, tensor.axes, strict=True), key=lambda pair: -pair[0])
-    store = dot(tensor.own_coordinates, tensor.strides)
-    return Fused(tensor, tuple(axis for _, axis in order), tensor.value, store, None, [tensor])
+    axes = tuple(axis for _, axis in order)
+    return Fused(tensor, axes, tensor.value, tensor.own_coordinates, None, [tensor])
 
 
-def fuse(outputs: list[Tensor]) -> list[Fused]:
-    """The kernels that compute `outputs`, in an order in which they can run."""
-    tensors = [tensor for tensor in reachable(outputs) if tensor.value is not None]
+def fuse(needed: Iterable[Tensor], assembled: Collection[Tensor] = ()) -> list[Fused]:
+    """The kernels that compute the `needed` tensors, which come producers first, in an order in
+    which they can run. Those in `assembled` are there once their parts are."""
+    tensors = [t for t in needed if t.value is not None and t not in assembled]
     consumers: dict[Tensor, set[Tensor]] = defaultdict(set)
     for tensor in tensors:
         for read in reads_of(tensor.value):
@@ -152,7 +160,7 @@ def fuse(outputs: list[Tensor]) -> list[Fused]:
 
     contractions, taken = {}, set[Tensor]()
     for head in tensors:
-        if isinstance(head.value, Product):
+        if isinstance(head.value, Contraction):
             fused = _with_epilogue(head, consumers, taken)
             contractions[fused.output] = fused
             taken.update(fused.operators)
@@ -164,7 +172,7 @@ def fuse(outputs: list[Tensor]) -> list[Fused]:
         elif tensor in taken:
             continue
         elif (
-            tensor.name is None
+            not _must_reach_memory(tensor)
             and len(users[tensor]) == 1
             and (value := _inlined(tensor, kernel := next(iter(users[tensor]))))
         ):

@@ -12,11 +12,11 @@ import numpy as np
 from gfxtune_runtime.comparison import TIPPED_SHARE
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, stored_as
-from strategies.tasks.expression import Load, Op
-from strategies.tasks.reference import Arithmetic, evaluate
-from strategies.tasks.task import OUTPUT, Task
+from strategies.tasks.expression import Load, Op, find_in
+from strategies.tasks.reference import Arithmetic, outputs_of, written_part
+from strategies.tasks.task import Task
 from tuner.checking.tipping import has_steps
-from tuner.checking.uses import VALUE, Use, Uses
+from tuner.checking.uses import Use, Uses
 
 
 @dataclass(frozen=True)
@@ -64,24 +64,34 @@ class IndexCheck:
     """The length of the table."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Step:
+    """One use of a task."""
+
     task: Task
     buffers: dict[str, str]
     """For each buffer of the task that is not constant, the graph's buffer."""
     constants: dict[str, Callable[[], Array]] = field(repr=False)
     """For the others, their flat contents before any rounding; computed when asked for."""
+    origin: Origin
 
     @property
-    def output(self) -> str:
-        return self.buffers[OUTPUT]
+    def reads(self) -> dict[str, str]:
+        """The part of `buffers` that the task only reads."""
+        return {b.name: self.buffers[b.name] for b in self.task.inputs if not b.constant}
+
+    @property
+    def outputs(self) -> list[str]:
+        """The graph's buffers that it writes, or writes a part of."""
+        return [self.buffers[buffer.name] for buffer in self.task.outputs]
 
     @property
     def only_multiplied(self) -> set[str]:
-        """The task's buffers that serve as operands of its products, and as nothing else."""
-        epilogues = (body.epilogue for body in self.task.contractions)
-        others = {load.buffer for epilogue in epilogues for load in epilogue.find(Load)}
-        return set(self.task.operands) - others
+        """The buffers that its products multiply as they are, and that nothing else reads."""
+        sides = [side for body in self.task.contractions for side in (body.left, body.right)]
+        others = [tree for body in self.task.contractions for tree in body.values]
+        others += [side for side in sides if not isinstance(side, Load)]
+        return set(self.task.operands) - {load.buffer for load in find_in(others, Load)}
 
     def weights(self) -> dict[str, Array]:
         """The constants, in the types that the task has them in."""
@@ -102,17 +112,19 @@ class Step:
 
         return Arithmetic(np.float32, rounded)
 
-    def run(self, arrays: dict[str, Array]) -> Array:
-        """Its result in NumPy, given the task's buffers that are not constant."""
-        result = evaluate(self.task.body, arrays | self.weights(), self.arithmetic())
-        return stored_as(result, self.task.output.dtype)
+    def stored(self, results: Mapping[str, Array]) -> dict[str, Array]:
+        """In the types of the task's outputs."""
+        return {b.name: stored_as(results[b.name], b.dtype) for b in self.task.outputs}
+
+    def run(self, arrays: dict[str, Array]) -> dict[str, Array]:
+        """The task's outputs in NumPy, given what it `reads`."""
+        return self.stored(outputs_of(self.task, arrays | self.weights(), self.arithmetic()))
 
 
 @dataclass(frozen=True)
 class GraphUses:
     of_buffers: dict[str, set[Use]]
-    of_products: dict[str, set[Use]]
-    """By the output of their step."""
+    of_products: dict[Step, set[Use]]
 
 
 def with_distinct_names(steps: list[Step]) -> list[Step]:
@@ -130,8 +142,15 @@ class Graph:
     outputs: dict[str, Port]
     steps: list[Step]
     index_checks: list[IndexCheck] = field(default_factory=list)
-    origins: dict[str, Origin] = field(default_factory=dict)
-    """By the buffer that a step writes."""
+
+    @cached_property
+    def origins(self) -> dict[str, list[Origin]]:
+        """For each buffer that is written, those of the steps that write it."""
+        origins = defaultdict(list)
+        for step in self.steps:
+            for buffer in step.outputs:
+                origins[buffer].append(step.origin)
+        return dict(origins)
 
     @property
     def tasks(self) -> dict[Task, int]:
@@ -141,14 +160,14 @@ class Graph:
     @property
     def dtypes(self) -> set[str]:
         """All that its values are stored in, or rounded to."""
-        trees = (tree for task in self.tasks for tree in task.body.operands)
+        trees = (tree for task in self.tasks for tree in task.body.expressions)
         casts = {op.dtype for tree in trees for op in tree.find(Op)}
         return casts | {buffer.dtype for task in self.tasks for buffer in task.buffers.values()}
 
     @cached_property
     def tipped_share(self) -> float:
         """Of its results, how many a rounding error may change by a whole step."""
-        trees = (tree for task in self.tasks for tree in task.body.operands)
+        trees = (tree for task in self.tasks for tree in task.body.expressions)
         return TIPPED_SHARE if any(map(has_steps, trees)) else 0
 
     @cached_property
@@ -156,9 +175,10 @@ class Graph:
         """What each buffer is used for, by its readers and by theirs."""
         found = GraphUses(defaultdict(set), {})
         for step in reversed(self.steps):
-            uses = Uses(step.task.body, found.of_buffers[step.output] or [VALUE])
-            found.of_products[step.output] = uses.of_product
-            for name, buffer in step.buffers.items():
+            of_outputs = {b.name: found.of_buffers[step.buffers[b.name]] for b in step.task.outputs}
+            uses = Uses(step.task.body, of_outputs)
+            found.of_products[step] = uses.of_product
+            for name, buffer in step.reads.items():
                 found.of_buffers[buffer] |= uses.of_buffers[name]
         return found
 
@@ -168,7 +188,7 @@ class Graph:
         flops = Counter({"float32": 0})
         for task, count_in_model in self.tasks.items():
             for contraction in task.contractions:
-                flops[contraction.right.dtype] += count_in_model * task.flops
+                flops[contraction.dtype] += count_in_model * task.flops
         return flops.most_common(1)[0][0]
 
     @property
@@ -184,7 +204,7 @@ class Graph:
     def evaluate(
         self,
         inputs: Mapping[str, Array],
-        run: Callable[[Step, dict[str, Array]], Array] = Step.run,
+        run: Callable[[Step, dict[str, Array]], dict[str, Array]] = Step.run,
     ) -> dict[str, Array]:
         """What the tasks compute, by their NumPy reference."""
         memory = {port.buffer: inputs[name].ravel() for name, port in self.inputs.items()}
@@ -192,8 +212,14 @@ class Graph:
         last_use = {name: step for step in self.steps for name in step.buffers.values()}
         results = {port.buffer for port in self.outputs.values()}
         for step in self.steps:
-            arrays = {name: memory[b] for name, b in step.buffers.items() if name != OUTPUT}
-            memory[step.output] = run(step, arrays)
+            outputs = run(step, {name: memory[buffer] for name, buffer in step.reads.items()})
+            for buffer in step.task.outputs:
+                values, target = outputs[buffer.name], step.buffers[buffer.name]
+                if target in memory:
+                    written = written_part(step.task, buffer)
+                    assert written is not None, "each element of a buffer has one writer"
+                    values = np.where(written, values, memory[target])
+                memory[target] = values
             for name in set(step.buffers.values()) - results:
                 if last_use[name] is step:
                     del memory[name]

@@ -1,6 +1,6 @@
 """Reads the TIR that TVM gives for an operator, and makes a tensor of each of its blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -11,7 +11,8 @@ from strategies.tasks.expression import Const, Lookup, Reduce, apply, cast, with
 from strategies.tasks.index import Index, as_index
 from strategies.tasks.node import Node
 from strategies.tasks.reference import FUNCTIONS
-from tuner.frontend.tensors import Tensor, computed, fresh_axes
+from tuner.frontend.builder import GraphBuilder
+from tuner.frontend.tensors import Tensor, fresh_axes
 
 
 class UnsupportedError(Exception):
@@ -78,8 +79,8 @@ def _blocks(statement: Any) -> Iterator[Any]:
 
 
 class _Reader:
-    def __init__(self, operator: str, finish: Callable[[Tensor], Tensor]) -> None:
-        self.operator, self.finish = operator, finish
+    def __init__(self, builder: GraphBuilder, operator: str) -> None:
+        self.builder, self.operator = builder, operator
         self.tensors: dict[Any, Tensor] = {}
         self.variables: dict[Any, Index] = {}
 
@@ -101,8 +102,8 @@ class _Reader:
             if combine not in ("add", "mul", "max", "min"):
                 raise UnsupportedError(f"a reduction by {combine}")
             value = Reduce(combine, tuple(loops.values()), self.value(store.value.b))
-        tensor = computed(axes, checked_dtype(store.buffer.dtype), self.operator, value)
-        self.tensors[store.buffer] = self.finish(tensor)
+        dtype = checked_dtype(store.buffer.dtype)
+        self.tensors[store.buffer] = self.builder.define(axes, value, self.operator, dtype)
 
     def value(self, expr: Any) -> Node:
         name = type(expr).__name__
@@ -141,10 +142,10 @@ class _Reader:
 
 
 def read_operator(
-    function: Any, inputs: Sequence[Tensor], operator: str, finish: Callable[[Tensor], Tensor]
+    builder: GraphBuilder, function: Any, inputs: Sequence[Tensor], operator: str
 ) -> list[Tensor]:
-    """The outputs of a PrimFunc. `finish` sees each tensor made, and may swap it for another."""
-    reader, parameters = _Reader(operator, finish), list(function.params)
+    """The outputs of a PrimFunc."""
+    reader, parameters = _Reader(builder, operator), list(function.params)
     reader.tensors.update(zip(parameters, inputs, strict=False))
     for block in _blocks(function.body):
         reader.block(block)

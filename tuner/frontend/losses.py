@@ -1,7 +1,7 @@
 """Runs a graph that has 16-bit parts, to see where they overflow and where they lose the most."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import ml_dtypes
@@ -9,8 +9,8 @@ import numpy as np
 
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, kind_of, stored_as
-from strategies.tasks.reference import Arithmetic, evaluate
-from tuner.frontend.graph import Graph, Step
+from strategies.tasks.reference import Arithmetic, outputs_of, written_part
+from tuner.frontend.graph import Graph, Origin, Step
 from tuner.frontend.kept import Kept
 
 HEADROOM = 4
@@ -36,14 +36,14 @@ class Loss:
     """It errs no more than any product does, and the remedy would double its weights."""
 
 
-def _of_tensor(graph: Graph, buffer: str, size: float) -> Loss:
-    origin = graph.origins[buffer]
-    return Loss(Kept(tensors=frozenset([origin.tensor])), origin.result, size)
+def _of_tensor(origins: Sequence[Origin], size: float) -> Loss:
+    """A buffer that several steps write has an origin for each."""
+    return Loss(Kept(tensors=frozenset(each.tensor for each in origins)), origins[0].result, size)
 
 
-def _of_product(graph: Graph, step: Step, size: float) -> Loss:
-    origin = graph.origins[step.output]
-    return Loss(Kept(products=frozenset([origin.tensor])), f"the operands of {origin.layer}", size)
+def _of_product(step: Step, size: float) -> Loss:
+    remedy = Kept(products=frozenset([step.origin.tensor]))
+    return Loss(remedy, f"the operands of {step.origin.layer}", size)
 
 
 def _largest_beyond(values: Array, dtype: str) -> float:
@@ -63,22 +63,25 @@ def run_watching_range(
     overflows = []
     results = {port.buffer for port in graph.outputs.values()}
 
-    def run(step: Step, arrays: dict[str, Array]) -> Array:
-        task, largest = step.task, 0.0
+    def run(step: Step, arrays: dict[str, Array]) -> dict[str, Array]:
+        task, usual = step.task, step.arithmetic(flushes_subnormals)
+
+        def rounded_if_it_fits(operand: Array) -> Array:
+            is_rounded = _is_narrow(task.precision) and operand.dtype != task.precision
+            if is_rounded and (largest := _largest_beyond(operand, task.precision)):
+                overflows.append(_of_product(step, largest))
+                return operand
+            return usual.round_operand(operand)
+
         arrays = arrays | {name: make() for name, make in step.constants.items()}
-        if _is_narrow(task.precision):
-            # A 16-bit tensor between steps was looked at when it was made.
-            unseen = [n for n in task.operands if n in step.constants or arrays[n].itemsize > 2]
-            largest = max((_largest_beyond(arrays[n], task.precision) for n in unseen), default=0)
-        if largest:
-            overflows.append(_of_product(graph, step, largest))
-        how = _UNROUNDED if largest else step.arithmetic(flushes_subnormals)
-        result = evaluate(task.body, arrays, how)
-        is_narrowed = _is_narrow(task.output.dtype) and step.output not in results
-        if is_narrowed and (largest := _largest_beyond(result, task.output.dtype)):
-            overflows.append(_of_tensor(graph, step.output, largest))
-            return result.astype(np.float32)
-        return stored_as(result, task.output.dtype)
+        outputs = outputs_of(task, arrays, replace(usual, round_operand=rounded_if_it_fits))
+        stored = step.stored(outputs)
+        for buffer in task.outputs:
+            is_narrowed = _is_narrow(buffer.dtype) and step.buffers[buffer.name] not in results
+            if is_narrowed and (largest := _largest_beyond(outputs[buffer.name], buffer.dtype)):
+                overflows.append(_of_tensor([step.origin], largest))
+                stored[buffer.name] = outputs[buffer.name].astype(np.float32)
+        return stored
 
     return graph.evaluate(inputs, run), overflows
 
@@ -94,10 +97,10 @@ def _squared_error(result: Array, exact: Array) -> float:
     return float(errors @ errors / max(errors.size, 1))
 
 
-def _rounded_operands(graph: Graph, step: Step, squared_error: float) -> Loss:
+def _rounded_operands(step: Step, squared_error: float) -> Loss:
     has_weights = any(name in step.constants for name in step.task.operands)
     is_usual = squared_error <= float(ml_dtypes.finfo(DTYPES[step.task.precision].numpy).eps) ** 2
-    loss = _of_product(graph, step, squared_error / PRODUCT_COST)
+    loss = _of_product(step, squared_error / PRODUCT_COST)
     return replace(loss, is_last_resort=has_weights and is_usual)
 
 
@@ -109,25 +112,37 @@ def run_without_rounding(
     losses, tensor_errors = [], defaultdict[str, float](float)
     ports = {port.buffer for port in (*graph.inputs.values(), *graph.outputs.values())}
 
-    def run(step: Step, arrays: dict[str, Array]) -> Array:
+    def run(step: Step, arrays: dict[str, Array]) -> dict[str, Array]:
         task = step.task
         narrow = [
             name
-            for name in arrays
-            if _is_narrow(task.buffers[name].dtype) and step.buffers[name] not in ports
+            for name, buffer in step.reads.items()
+            if _is_narrow(task.buffers[name].dtype) and buffer not in ports
         ]
         arrays = arrays | {name: make() for name, make in step.constants.items()}
-        exact = evaluate(task.body, arrays, _UNROUNDED)
+        exact = outputs_of(task, arrays, _UNROUNDED)
+        first = task.outputs[0]
+        written = written_part(task, first)
+        part = slice(None) if written is None else written
+
+        def error_with(changed: Mapping[str, Array], how: Arithmetic) -> float:
+            result = outputs_of(task, {**arrays, **changed}, how)[first.name]
+            return _squared_error(result[part], exact[first.name][part])
+
         if _is_narrow(task.precision):
-            result = evaluate(task.body, arrays, step.arithmetic(flushes_subnormals))
-            losses.append(_rounded_operands(graph, step, _squared_error(result, exact)))
+            losses.append(
+                _rounded_operands(step, error_with({}, step.arithmetic(flushes_subnormals)))
+            )
             narrow = [name for name in narrow if name not in step.only_multiplied]
         for name in narrow:
             rounded = {name: stored_as(arrays[name], task.buffers[name].dtype)}
-            result = evaluate(task.body, arrays | rounded, _UNROUNDED)
-            tensor_errors[step.buffers[name]] += _squared_error(result, exact)
-        is_inner_float = kind_of(task.output.dtype) == "float32" and step.output not in ports
-        return stored_as(exact, "float32" if is_inner_float else task.output.dtype)
+            tensor_errors[step.buffers[name]] += error_with(rounded, _UNROUNDED)
+        stored = step.stored(exact)
+        for buffer in task.outputs:
+            if _is_narrow(buffer.dtype) and step.buffers[buffer.name] not in ports:
+                stored[buffer.name] = stored_as(exact[buffer.name], "float32")
+        return stored
 
     outputs = graph.evaluate(inputs, run)
-    return outputs, losses + [_of_tensor(graph, *pair) for pair in tensor_errors.items()]
+    losses += [_of_tensor(graph.origins[buffer], error) for buffer, error in tensor_errors.items()]
+    return outputs, losses

@@ -10,7 +10,6 @@ from onnx import helper
 
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
-from tuner.frontend.extraction import extract
 from tuner.frontend.graph import Graph, Port
 from tuner.frontend.onnx_model import bind_variants
 from tuner.frontend.precision import lowered
@@ -39,7 +38,7 @@ def _graph(source: Source, shapes: Shapes) -> Graph:
     simple, index_checks = rewritten(source, shapes)
     results, graph = _without_empty_outputs(simple), Graph({}, {}, [])
     if simple.model.graph.output:
-        graph = extract(*import_model(simple, shapes, source.layers))
+        graph = import_model(simple, shapes, source.layers)
     if empty := [repr(name) for name, port in graph.outputs.items() if 0 in port.shape]:
         raise InputError(f"cannot tell ahead that {', '.join(empty)} has no elements")
     unread = {name: Port(f"unread {name}", t, shapes[name]) for name, t in source.inputs.items()}

@@ -18,19 +18,15 @@ from tvm.relax.frontend.onnx.onnx_frontend import ONNXGraphImporter
 
 from hwparams.dtypes import DTYPES
 from tuner.errors import InputError
-from tuner.frontend.constants import fold_constant
+from tuner.frontend.builder import GraphBuilder
 from tuner.frontend.contractions import (
     ConvolutionAttributes,
-    convolution,
-    matmul,
-    transposed_convolution,
 )
-from tuner.frontend.extraction import as_output
-from tuner.frontend.graph import Origin
+from tuner.frontend.graph import Graph
 from tuner.frontend.loop_nests import UnsupportedError, checked_dtype, read_operator
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.source import Source
-from tuner.frontend.tensors import Tensor, fresh_axes, reads_of
+from tuner.frontend.tensors import Tensor
 
 _CONTRACTIONS = (
     "relax.matmul",
@@ -69,7 +65,7 @@ def _converted(
 ) -> tuple[Any, dict[str, str]]:
     importer = ONNXGraphImporter({name: list(shape) for name, shape in shapes.items()}, {})
     module = importer.from_onnx(model.graph, opset_of(model))
-    kept = dict.fromkeys(_CONTRACTIONS, lambda builder, call: call)
+    kept = dict.fromkeys((*_CONTRACTIONS, "relax.concat"), lambda builder, call: call)
     return relax.transform.LegalizeOps(kept)(module), _tensor_names(importer, module)
 
 
@@ -103,7 +99,7 @@ def _static_shape(value: Any) -> list[int]:
 
 class _Walker:
     def __init__(self, module: Any) -> None:
-        self.module = module
+        self.module, self.builder = module, GraphBuilder()
         self.values: dict[Any, Any] = {}
 
     def value(self, expr: Any) -> Any:
@@ -126,83 +122,73 @@ class _Walker:
         else:
             raise UnsupportedError("a value that is not a tensor")
         data = data.astype(np.float32) if data.dtype == np.float64 else data
-        dtype = checked_dtype(data.dtype)
-        return Tensor(
-            fresh_axes(data.shape), dtype, "constant", data=data.view(DTYPES[dtype].numpy)
-        )
+        return self.builder.constant(data.view(DTYPES[checked_dtype(data.dtype)].numpy))
 
     def call(self, call: Any) -> Any:
         name = call.op.name
         if name == "relax.call_tir":
             operator = call.args[0].name_hint.rstrip("0123456789").removeprefix("tir_")
             inputs = self.value(call.args[1])
-            outputs = read_operator(self.module[call.args[0]], inputs, operator, fold_constant)
+            outputs = read_operator(self.builder, self.module[call.args[0]], inputs, operator)
             return outputs if isinstance(call.ty, tvm.ir.TupleType) else outputs[0]
         if name == "relax.shape_of":
             return self.value(relax.ShapeExpr(self.value(call.args[0]).shape))
         if name == "relax.shape_to_tensor":
             return self.value(call.args[0])
+        if name == "relax.concat":
+            return self.builder.concatenate(self.value(call.args[0]), int(call.attrs.axis))
         if name not in _CONTRACTIONS:
             raise UnsupportedError("a shape that depends on the input's values")
         left, right = map(self.value, call.args)
         if not DTYPES[left.dtype].is_float:
             raise UnsupportedError("integer inputs")
         if name == "relax.matmul":
-            return matmul(left, right, _static_shape(call))
+            return self.builder.matmul(left, right)
         attrs, spatial = call.attrs, len(left.shape) - 2
         geometry = attrs.strides, attrs.dilation, attrs.padding[:spatial]
         strides, dilations, pads = ([int(value) for value in values] for values in geometry)
         attributes = ConvolutionAttributes(strides, dilations, pads, int(attrs.groups))
-        build = transposed_convolution if name.endswith("_transpose") else convolution
-        return build(left, right, _static_shape(call), attributes)
-
-
-def _set_origin(value: Any, name: str, source: Source, layers: Mapping[str, str]) -> None:
-    """Of the ONNX tensor `name`, and of all that was made on the way to it from the last."""
-    name = name.partition("\0")[0]
-    dtype = source.narrow.get(name, "float32")
-    origin = Origin(name, layers.get(name, "a copy"), dtype, dtype)
-    pending = list(value) if isinstance(value, list) else [value]
-    while pending:
-        if (tensor := pending.pop()).origin is None:
-            tensor.origin = origin
-            pending += [read.tensor for read in reads_of(tensor.value)]
+        transposed = name.endswith("_transpose")
+        return self.builder.convolution(left, right, _static_shape(call), attributes, transposed)
 
 
 def import_model(
     source: Source, shapes: Mapping[str, tuple[int, ...]], layers: Mapping[str, str]
-) -> tuple[list[Tensor], list[Tensor]]:
-    """The model's inputs and outputs, in its own order. `layers` names its nodes."""
-    model, weights = source.model, source.weights
+) -> Graph:
+    """`layers` names the model's nodes."""
+    model, weights, dtypes = source.model, source.weights, source.inputs
     names = [value.name for value in model.graph.input]
     shapes = {name: weights[name].shape if name in weights else shapes[name] for name in names}
     module, tensor_names = _to_relax(model, shapes)
-    walker, main, inputs = _Walker(module), module["main"], []
-    dtypes = source.inputs
+    walker, main = _Walker(module), module["main"]
+    builder = walker.builder
+
+    def label(value: Any, name: str) -> None:
+        name = name.partition("\0")[0]
+        for tensor in value if isinstance(value, list) else [value]:
+            builder.label(
+                tensor, name, layers.get(name, "a copy"), source.narrow.get(name, "float32")
+            )
+
     for (name, shape), parameter in zip(shapes.items(), main.params, strict=True):
         if name in weights:
-            data = weights[name]
-            tensor = Tensor(fresh_axes(shape), data.dtype.name, "constant", data=data)
+            walker.values[parameter] = builder.constant(weights[name])
         else:
-            inputs.append(tensor := Tensor(fresh_axes(shape), dtypes[name], "input", name=name))
-        walker.values[parameter] = tensor
+            walker.values[parameter] = builder.input(name, shape, dtypes[name])
     try:
         for block in main.body.blocks:
             for binding in block.bindings:
-                walker.values[binding.var] = value = walker.value(binding.value)
+                walker.values[binding.var] = walker.value(binding.value)
                 if binding.var.name in tensor_names:
-                    _set_origin(value, tensor_names[binding.var.name], source, layers)
+                    label(walker.values[binding.var], tensor_names[binding.var.name])
         results = walker.value(main.body.body)
     except UnsupportedError as error:
         raise UnnamedImportError(f"it needs {error}") from error
-    outputs = []
     results = results if isinstance(results, list) else [results]
     for value, result in zip(model.graph.output, results, strict=True):
-        _set_origin(result, value.name, source, layers)
-        dtype = (
-            source.narrow.get(value.name, "float32")
-            if DTYPES[result.dtype].is_float
-            else result.dtype
+        label(result, value.name)
+        is_float = DTYPES[result.dtype].is_float
+        builder.output(
+            value.name, result, source.narrow.get(value.name, "float32") if is_float else None
         )
-        outputs.append(as_output(value.name, result, dtype))
-    return inputs, outputs
+    return builder.graph()

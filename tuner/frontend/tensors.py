@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from itertools import count, pairwise
 
 from hwparams.dtypes import DTYPES
@@ -10,6 +11,7 @@ from strategies.tasks.dtypes import Array, kind_of
 from strategies.tasks.expression import Accumulator, Const, Lookup, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
+from strategies.tasks.task import Contraction
 from tuner.frontend.graph import Origin
 from tuner.frontend.limits import require_size
 
@@ -21,16 +23,33 @@ def fresh_axes(shape: Sequence[int]) -> tuple[Axis, ...]:
     return tuple(Axis(f"i{next(_serial):09}", int(extent)) for extent in shape)
 
 
-@dataclass(frozen=True)
-class Product:
-    """The sum over `depth` of left * right: the value of a convolution or matmul."""
+class Storage(Enum):
+    """Where a tensor that is defined by an expression gets computed."""
 
-    batch: tuple[Axis, ...]
-    rows: tuple[Axis, ...]
-    column: Axis
-    depth: tuple[Axis, ...]
-    left: Node
-    right: Node
+    AS_FUSION_DECIDES = auto()
+    """In a reader's kernel or in memory. A view is never computed: reads go through it."""
+    OWN_COPY = auto()
+    """The same, even if it is a view. That is how a layout is changed."""
+    IN_EACH_READER = auto()
+    """Wherever it is read, even in a contraction's operand. It must have no reduction."""
+
+
+@dataclass(frozen=True)
+class Home:
+    """Where a tensor lies in memory."""
+
+    buffer: "Tensor"
+    """The tensor whose buffer it is: itself, or a larger one that it is a view into."""
+    position: Index
+    """Of its element there, in its own axes."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """What a concatenation is made of."""
+
+    tensors: tuple["Tensor", ...]
+    axis: int
 
 
 @dataclass(eq=False)
@@ -40,7 +59,7 @@ class Tensor:
     axes: tuple[Axis, ...]
     dtype: str
     operator: str
-    value: Node | Product | None = None
+    value: Node | Contraction | None = None
     data: Array | None = None
     strides: tuple[int, ...] = ()
     """How it lies in memory, should it get there; row-major unless given."""
@@ -48,6 +67,10 @@ class Tensor:
     """Set for the model's inputs and outputs."""
     origin: Origin | None = None
     """The front end sets it, once it knows which node of the model this belongs to."""
+    storage: Storage = Storage.AS_FUSION_DECIDES
+    parts: Parts | None = None
+    home: Home | None = None
+    """Set if it lies within another tensor. Fusion goes by `strides` all the same."""
     serial: int = field(default_factory=lambda: next(_serial))
 
     def __post_init__(self) -> None:
@@ -66,6 +89,23 @@ class Tensor:
     def own_coordinates(self) -> tuple[Index, ...]:
         return tuple(axis.index for axis in self.axes)
 
+    @property
+    def place(self) -> Home:
+        return self.home or Home(self, dot(self.own_coordinates, self.strides))
+
+    def position_in_buffer(self, coordinates: Sequence[Index]) -> Index:
+        if self.home is None:
+            return dot(coordinates, self.strides)
+        return substitute(self.home.position, dict(zip(self.axes, coordinates, strict=True)))
+
+    @property
+    def is_seen_through(self) -> bool:
+        """Whether reading it means evaluating its expression."""
+        if not isinstance(self.value, Node) or self.storage is Storage.OWN_COPY:
+            return False
+        is_trivial = isinstance(self.value, Const) or is_view(self.value)
+        return is_trivial or self.storage is Storage.IN_EACH_READER
+
     def value_at(self, coordinates: Sequence[Index]) -> Node:
         assert isinstance(self.value, Node)
         return substitute(self.value, dict(zip(self.axes, coordinates, strict=True)))
@@ -75,7 +115,7 @@ class Tensor:
         goes straight to what they were made from."""
         if self.data is not None and self.data.size == 1:
             return Const(self.data.astype(kind_of(self.dtype)).item(), kind_of(self.dtype))
-        if isinstance(self.value, Node) and (isinstance(self.value, Const) or is_view(self.value)):
+        if self.is_seen_through:
             return self.value_at(coordinates)
         return Read(self, tuple(coordinates))
 
@@ -102,6 +142,10 @@ class Read(Node):
     @property
     def position(self) -> Index:
         return dot(self.coordinates, self.tensor.strides)
+
+    @property
+    def position_in_buffer(self) -> Index:
+        return self.tensor.position_in_buffer(self.coordinates)
 
     @property
     def stays_inside(self) -> bool:
@@ -135,8 +179,8 @@ def is_view(value: Node) -> bool:
     return isinstance(value, Read) and len(value.find(Read)) == 1
 
 
-def reads_of(value: Node | Product | None) -> list[Read]:
-    if isinstance(value, Product):
+def reads_of(value: Node | Contraction | None) -> list[Read]:
+    if isinstance(value, Contraction):
         return value.left.find(Read) + value.right.find(Read)
     return value.find(Read) if value else []
 

@@ -13,8 +13,8 @@ from hwparams.dtypes import DTYPES
 from hwparams.occupancy import round_up
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import Array
-from strategies.tasks.task import Task
-from tuner.checking.problems import Problems, pack_weight
+from strategies.tasks.task import Buffer, Task
+from tuner.checking.problems import POISON, Problems, pack_weight
 from tuner.compiler.binary import Compiled
 from tuner.errors import TrialError
 from tuner.measure.devices import Device
@@ -25,7 +25,8 @@ LONG_KERNEL_US = 100
 FIRST_SAMPLES, CONFIRMING_SAMPLES = 3, 15
 CONTENDER = 1.04
 """A first reading within this factor of the best is not trusted, but taken again."""
-_POISON, _MARGIN_BYTES, _STAGING_BYTES = 0xFF, 4096, 16 << 20
+_MARGIN_BYTES = 4096
+_STAGING_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ class Bench:
         if self.scratch.get(name, (0, 0))[1] < size:
             self.scratch[name] = self._allocate(size), size
         address = self.scratch[name][0]
-        self.stream.driver.call("fill", address, _POISON, size, self.stream.handle)
+        self.stream.driver.call("fill", address, POISON, size, self.stream.handle)
         return address + _MARGIN_BYTES
 
     def _addresses(
@@ -103,7 +104,7 @@ class Bench:
             self._start_cache()
         inputs, packed = self.problems[task].inputs, {w.buffer.name: w for w in weights}
         copies = {
-            b.name: [self._poisoned(b.name, b.bytes)] for b in (task.output, *compiled.workspaces)
+            b.name: [self._poisoned(b.name, b.bytes)] for b in (*task.outputs, *compiled.workspaces)
         }
         for name in {name for kernel in compiled.kernels for name in kernel.args} - set(copies):
             key = task, packed.get(name, name)
@@ -114,16 +115,16 @@ class Bench:
             copies[name] = self.resident[key]
         return [{name: a[n % len(a)] for name, a in copies.items()} for n in range(repeats + 1)]
 
-    def _check(self, task: Task, output: int) -> None:
-        size = task.output.bytes + 2 * _MARGIN_BYTES
+    def _check(self, task: Task, output: Buffer, address: int) -> None:
+        size = output.bytes + 2 * _MARGIN_BYTES
         if self.results.size < size:
             self.results = self.cache.pinned(size)
-        self.stream.download(self.results[:size], output - _MARGIN_BYTES)()
+        self.stream.download(self.results[:size], address - _MARGIN_BYTES)()
         self.stream.wait()
         before, result, after = np.split(self.results[:size], [_MARGIN_BYTES, size - _MARGIN_BYTES])
-        if (before != _POISON).any() or (after != _POISON).any():
+        if (before != POISON).any() or (after != POISON).any():
             raise TrialError("out-of-bounds", "a kernel wrote outside its output")
-        self.problems[task].check(result.view(DTYPES[task.output.dtype].numpy))
+        self.problems[task].check(output.name, result.view(DTYPES[output.dtype].numpy))
 
     def _calibrate(self, launch: list[Work]) -> float:
         """What the events and the start of a graph add to a sample, however long it is."""
@@ -146,7 +147,8 @@ class Bench:
         with stream.scope():
             warm_up = loaded(stream, compiled)(first)
             in_order(warm_up)()
-            self._check(task, first[task.output.name])
+            for output in task.outputs:
+                self._check(task, output, first[output.name])
             if self.overhead_us is None:
                 self.overhead_us = self._calibrate(warm_up)
             # Equal layers share their code, so in the model only the first finds it cold.

@@ -76,7 +76,7 @@ def _features(task: Task, gpu: Gpu, family: _Family) -> dict[str, Any]:
         "estimate_us": family.estimates_us,
         "kernels": sum(need.workgroups > 0 for need in needs),
         "task.flops": task.flops,
-        "task.element_bytes": DTYPES[task.output.dtype].bits / 8,
+        "task.element_bytes": DTYPES[task.outputs[0].dtype].bits / 8,
         "task.inputs": len(task.inputs),
         **dict(zip(("task.batch", "task.rows", "task.columns", "task.depth"), sizes, strict=True)),
     }

@@ -96,7 +96,7 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
 def roofline_us(task: Task, gpu: Gpu) -> float:
     """The cheapest algorithm at the GPU's peak arithmetic rate, or the bytes at peak bandwidth."""
     rates = [gpu.arch.fma_per_cu_clock]
-    for dtype in {contraction.right.dtype for contraction in task.contractions}:
+    for dtype in {contraction.dtype for contraction in task.contractions}:
         rates.append(rates[0] * 2 if gpu.arch.has_dot2 and dtype == "float16" else 0)
         rates += [row.fma_per_cu_clock[gpu.arch.name] for row in instructions_of(gpu.arch, dtype)]
     flops = task.flops / max(strategy.saving(task) for strategy in STRATEGIES.values())

@@ -6,8 +6,8 @@ import pytest
 from hwparams.products import find_product
 from strategies.tasks.dtypes import stored_as
 from strategies.tasks.reference import evaluate
-from tests import models
-from tests.kernels import compiled_choice, execute
+from tests import kernels, models
+from tests.kernels import compiled_choice
 from tests.models import normal, parsed
 from tuner.checking.problems import Problem
 from tuner.errors import TrialError
@@ -35,9 +35,13 @@ def attention(masking, mask_shape=(1, 1, 1, 24), mask_type="int64"):
     return parsed(body, {"x": normal(1, 2, 24, 16), "m": np.ones(mask_shape, mask_type)}, weights)
 
 
+def execute(*what):
+    return kernels.execute(*what)["out"]
+
+
 def last_task(model, dtype=None):
     graph = models.graph_of(model, dtype)
-    return next(step.task for step in graph.steps if step.output == graph.outputs["y"].buffer)
+    return next(step.task for step in graph.steps if graph.outputs["y"].buffer in step.outputs)
 
 
 def kernels_result(task, inputs):
@@ -47,10 +51,10 @@ def kernels_result(task, inputs):
 def assert_tells(task):
     """The kernel passes; with any one of its inputs zeroed, it fails."""
     problem, kernel = Problem.of(task), compiled_choice(task, GPU)
-    problem.check(execute(task, GPU, *kernel, problem.inputs))
+    problem.check("out", execute(task, GPU, *kernel, problem.inputs))
     for name, array in problem.inputs.items():
         with pytest.raises(TrialError):
-            problem.check(execute(task, GPU, *kernel, problem.inputs | {name: 0 * array}))
+            problem.check("out", execute(task, GPU, *kernel, problem.inputs | {name: 0 * array}))
 
 
 @pytest.mark.parametrize("dtype", [None, "bfloat16"])
@@ -65,9 +69,9 @@ def test_attention_under_a_mask(masking, dtype):
 def test_attention_whose_mask_removes_whole_rows(masking):
     task = last_task(attention(masking, mask_shape=(1, 1, 24, 1)))
     problem = Problem.of(task)
-    problem.check(kernels_result(task, problem.inputs))
+    problem.check("out", kernels_result(task, problem.inputs))
     with pytest.raises(TrialError, match="is nan"):
-        problem.check(np.full(task.output.size, np.nan, "f"))
+        problem.check("out", np.full(task.outputs[0].size, np.nan, "f"))
 
 
 ROUNDINGS = {
@@ -96,7 +100,7 @@ def test_a_floor_does_not_pass_for_a_rounding():
 
     problem = Problem.of(task_of("Round"))
     with pytest.raises(TrialError):
-        problem.check(kernels_result(task_of("Floor"), problem.inputs))
+        problem.check("out", kernels_result(task_of("Floor"), problem.inputs))
 
 
 NESTS = {
@@ -129,7 +133,9 @@ def test_an_index_is_drawn_over_its_whole_table(operator):
     assert_tells(task)
     for lossy in (drawn.astype(np.int8), drawn.clip(max=29_998), drawn.clip(min=0)):
         with pytest.raises(TrialError):
-            problem.check(evaluate(task.body, problem.inputs | {name: lossy.astype("int64")}))
+            problem.check(
+                "out", evaluate(task.body, problem.inputs | {name: lossy.astype("int64")})
+            )
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [("float16", 0.997), ("bfloat16", 0.975)])
@@ -137,6 +143,6 @@ def test_a_small_factor_on_every_element_fails(dtype, factor):
     task = last_task(models.gemm(64, 64, 64), dtype)
     problem = Problem.of(task)
     result = kernels_result(task, problem.inputs)
-    problem.check(result)
+    problem.check("out", result)
     with pytest.raises(TrialError, match="the average error"):
-        problem.check(stored_as(result * factor, task.output.dtype))
+        problem.check("out", stored_as(result * factor, task.outputs[0].dtype))

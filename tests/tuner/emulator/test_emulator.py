@@ -14,7 +14,7 @@ from strategies.registry import STRATEGIES
 from tests import models
 from tests.kernels import compiled_choice
 from tuner.checking import cpu_check
-from tuner.emulator.machine import Argument, CpuKernel
+from tuner.emulator.machine import Argument, CpuKernel, require_written
 from tuner.errors import TrialError
 
 RECORDED = [
@@ -54,7 +54,7 @@ def reverse(llvm_ir, arch="gfx942", outputs=128, workgroups=1):
     CpuKernel(llvm_ir, "k", ARCHITECTURES[arch]).launch(
         [Argument("x", x), out], np.arange(workgroups), 128
     )
-    out.require_written("k")
+    require_written("out", out.written, "k")
     return out.data
 
 

@@ -98,7 +98,7 @@ def test_the_last_elements_of_the_largest_tensor_are_right():
     x, y, writers = (np.zeros(MAX_ELEMENTS, dtype) for dtype in ("f", "f", "i"))
     x[-9000:], writers[-9000:] = np.arange(9000), UNWRITTEN
     arguments = [
-        Argument(n, y, writers) if n == kernel.writes else Argument(n, x) for n in kernel.args
+        Argument(n, y, writers) if n in kernel.writes else Argument(n, x) for n in kernel.args
     ]
     last = np.array([kernel.workgroups - 1])
     CpuKernel(kernel.llvm_ir, kernel.resources.kernel, gpu.arch).launch(

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from strategies.tasks.expression import Reduce
+from strategies.tasks.expression import Reduce, find_in
 from strategies.tasks.task import Attention, Contraction
 from tests import models
 from tests.kernels import run_model
@@ -27,7 +27,7 @@ def test_resnet50_is_one_kernel_a_layer_and_nhwc_throughout():
     graph = verified_graph(BUILTIN_MODELS["resnet50"]())
     convolutions = [step.task.body for step in graph.steps if step.task.name.startswith("conv")]
     assert (len(graph.steps), len(convolutions), len(graph.tasks)) == (56, 53, 27)
-    assert all(body.store.step(body.column) == 1 for body in convolutions)
+    assert all(body.stores[0].index.step(body.column) == 1 for body in convolutions)
     assert all(body.left.index.step(body.depth[-1]) == 1 for body in convolutions[1:])
     assert sum(task.flops * weight for task, weight in graph.tasks.items()) == pytest.approx(
         8.18e9, rel=0.002
@@ -174,7 +174,7 @@ def test_fusion_keeps_the_result_of_any_graph(data):
     model = random_graph(data.draw)
     assert steps_of(model)
     for task in models.graph_of(model).tasks:
-        assert not (isinstance(task.body, Contraction) and task.body.epilogue.find(Reduce))
+        assert not (isinstance(task.body, Contraction) and find_in(task.body.values, Reduce))
 
 
 @settings(max_examples=25)
@@ -201,7 +201,7 @@ def test_an_index_outside_its_table_reads_nothing_outside_it():
 def test_lowering_keeps_the_models_own_inputs_and_outputs():
     model = models.small_network()
     graph, inputs = models.graph_of(model, "bfloat16"), models.random_inputs(model)
-    assert {c.right.dtype for task in graph.tasks for c in task.contractions} == {"bfloat16"}
+    assert {c.dtype for task in graph.tasks for c in task.contractions} == {"bfloat16"}
     models.assert_close(graph.evaluate(inputs), models.onnx_runtime(model, inputs), 3e-2)
 
 

@@ -186,7 +186,7 @@ def test_an_ordinary_model_keeps_only_its_statistics_and_its_mask(name, dtype):
     graph = verified_graph(BUILTIN_MODELS[name](), dtype, note=notes.append)
     assert not notes
     assert {task.precision for task in graph.tasks if task.contractions} == {dtype}
-    assert sum(step.task.output.dtype == "float32" for step in graph.steps) == 2
+    assert sum(step.task.outputs[0].dtype == "float32" for step in graph.steps) == 2
 
 
 def test_a_file_of_mixed_types_keeps_each():

@@ -7,10 +7,10 @@ import onnx
 import pytest
 
 import tuner
-from strategies.tasks.expression import Load, Reduce, apply, within
-from strategies.tasks.index import Axis, ravel, volume
+from strategies.tasks.expression import Load, apply, find_in, within
+from strategies.tasks.index import Axis, volume
 from strategies.tasks.reference import evaluate
-from strategies.tasks.task import Attention, LoopNest
+from strategies.tasks.task import Attention, Buffer, LoopNest
 from tests import models
 from tests.kernels import run_model
 
@@ -174,14 +174,15 @@ def assert_loads_stay_inside(step, arrays):
     if isinstance(step.task.body, Attention):
         return
     nest = step.task.body.as_loop_nest()
-    summed = [axis for reduction in nest.value.find(Reduce) for axis in reduction.axes]
-    for load in nest.value.find(Load):
+    summed = [axis for reduction in nest.reductions for axis in reduction.axes]
+    for load in find_in(nest.values, Load):
         axes = tuple(
             axis for axis in dict.fromkeys([*nest.axes, *summed]) if axis in load.find(Axis)
         )
         inside = within(load.index, step.task.buffers[load.buffer].size)
         is_safe = apply("select", load.guard, inside, apply("not", load.guard))
-        assert evaluate(LoopNest(axes, is_safe, ravel(axes)), arrays).sum() == volume(axes), load
+        marks = LoopNest.filling(Buffer("out", "bool", volume(axes)), axes, is_safe)
+        assert evaluate(marks, arrays).sum() == volume(axes), load
 
 
 def evaluated_with_checks(graph, inputs):
