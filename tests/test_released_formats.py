@@ -173,6 +173,11 @@ def test_an_fp16_run_resumes_from_its_winners(in_fp16):
     assert all(winner in first for winner in list(then.values())[:2])
 
 
+def test_a_finished_fp16_run_has_its_changed_tasks_tuned_with_no_budget_left(in_fp16):
+    report = in_fp16.json("resume", "--run", 1)
+    assert [task["trials"] > 1 for task in report["tasks"]] == [False, False, True, True]
+
+
 def test_fp16_schedules_rebuild_with_their_changed_tasks_tuned_again(in_fp16):
     (in_fp16.folder / "gfxtune.db").unlink()
     rebuild = "tune", "model.onnx", "--schedules", "bundle/schedules.json", "--export", "rebuilt"

@@ -111,7 +111,10 @@ class Job:
         spaces = [space for space in self.spaces if space.task.key in keys]
         hints = list(self.schedules.winners.values()) if self.schedules else []
         hints += related_winners(log, run, first=self.predecessor)
-        search = recalled_search(log, run, spaces, self.workload.choices, hints)
+        choices = self.workload.choices
+        if self.rebuild_digest:
+            choices = replace(choices, strategy=None)  # which would rule out the file's others
+        search = recalled_search(log, run, spaces, choices, hints)
         return Loop(log, run, spaces, search, judge, started)
 
     @property

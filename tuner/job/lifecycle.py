@@ -10,7 +10,8 @@ from pathlib import Path
 
 from gfxtune_runtime.devices import parse_device
 from logs.database import Access
-from logs.records import Budget
+from logs.records import Budget, Run
+from logs.store import Log
 from tuner.choices import Choices
 from tuner.compiler.identity import compiler_identity
 from tuner.exporting.folder import refuse_foreign_folder
@@ -89,6 +90,13 @@ def tune(
     return export(export_to, run.id, context, model if isinstance(model, Model) else None)
 
 
+def _is_spent(log: Log, run: Run) -> bool:
+    """A daemon clears `stopped` as it queues a job again, so the trials are counted too."""
+    spent_trials, _ = log.spent(run)
+    has_no_trials = run.budget.trials is not None and spent_trials >= run.budget.trials
+    return bool(run.stopped) or has_no_trials
+
+
 def resume(
     number: int | None,
     more: Budget,
@@ -119,9 +127,9 @@ def resume(
             listener.started(run.id)
             if to_rebuild:
                 return report_of(log, rebuild(to_rebuild, job, log, run, context))
-            started, reporter = context.started, context.reporter(log, run)
-            if again.changed_tasks and stored.stopped and more == Budget():
-                # No budget is left to tune them with.
+            started = context.started
+            reporter = context.reporter(log, run)
+            if again.changed_tasks and more == Budget() and _is_spent(log, stored):
                 job.complete(log, run, again.changed_tasks, reporter)
                 started = time.monotonic()
             return report_of(log, job.spend(log, run, started, reporter))

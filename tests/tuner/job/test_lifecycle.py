@@ -127,7 +127,8 @@ def test_schedules_alone_rebuild_the_same_binaries(tuned, gfxtune):
     schedules = tuned.folder / "bundle" / "schedules.json"
     models.saved(MODEL, gfxtune.folder)
     gfxtune(*TUNE, "--trials", 6, "--strategy", "tiled")
-    rebuilt = gfxtune.json("tune", "model.onnx", "--schedules", schedules, "--export", "bundle")
+    rebuild = "--schedules", schedules, "--strategy", "loop-nest"  # The file's strategies win.
+    rebuilt = gfxtune.json("tune", "model.onnx", *rebuild, "--export", "bundle")
     assert rebuilt["trials"] == 5
     assert json.loads((gfxtune.folder / "bundle" / "schedules.json").read_text()) == json.loads(
         schedules.read_text()
