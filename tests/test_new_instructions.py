@@ -107,7 +107,7 @@ def test_numbers_in_a_log_and_in_schedules_are_understood(gfxtune, insert_a_row)
         (resumed,) = log.winners(old).values()
         hint = related_winners(log, new)[0]
         (lesson,) = lessons(log, replace(old, id=0), limit=1, trials_each=2)
-    (rebuilt,) = read_schedules(gfxtune.folder / "old.json").winners
+    (rebuilt,) = read_schedules(gfxtune.folder / "old.json").winners.values()
     assert resumed.knobs == hint.knobs == rebuilt.knobs == winner["knobs"]
     for trial in (rebuilt, *lesson.trials):
         assert candidates.number_of(Candidate(trial.strategy, trial.knobs)) is not None
