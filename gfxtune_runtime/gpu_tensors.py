@@ -50,7 +50,7 @@ class TensorCall:
         except ImportError as error:
             raise InputError("inputs that are on the GPU need PyTorch") from error
         if len(loaded_libraries()) > 1:
-            raise InputError("PyTorch has a HIP library of its own: import it before `tuner.load`")
+            raise InputError("PyTorch has a HIP library of its own: import it before `load`")
         self._torch = torch
         self._variant = variant
         self._manifest = variant.manifest

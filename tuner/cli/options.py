@@ -16,7 +16,7 @@ Json = Annotated[bool, Option("--json", help="Report as JSON.")]
 Log = Annotated[str, Option("--log", metavar="PATH-or-URL", help="The log of trials.")]
 Run = Annotated[int | None, Option(metavar="N", min=1, help="Its number; default: the latest.")]
 Device = Annotated[
-    str | None, Option(metavar="[hip:|cuda:]N", help="Default: the first discrete AMD GPU.")
+    str | None, Option(metavar="[hip:|cuda:]N", help="Default: the first that the kernels are for.")
 ]
 
 Server = Annotated[str, Option(metavar="URL", envvar="GFXTUNE_SERVER", help="The daemon.")]
