@@ -3,6 +3,7 @@
 import hashlib
 import zlib
 from dataclasses import asdict, dataclass
+from typing import Any
 
 import msgpack
 
@@ -21,6 +22,14 @@ class Binary:
     writes: tuple[str, ...]
     resources: Resources
     dynamic_lds_bytes: int = 0
+
+
+def _stored_binary(fields: dict[str, Any]) -> Binary:
+    fields["resources"] = Resources(**fields["resources"])
+    # An older log names a kernel's one output, and keeps that record while the code is the same.
+    if isinstance(fields["writes"], str):
+        fields["writes"] = (fields["writes"],)
+    return Binary(**fields)
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,6 @@ class Compiled:
     def from_bytes(stored: bytes) -> "Compiled":
         data = msgpack.unpackb(zlib.decompress(stored), use_list=False)
         return Compiled(
-            tuple(
-                Binary(**{**k, "resources": Resources(**k["resources"])}) for k in data["kernels"]
-            ),
+            tuple(map(_stored_binary, data["kernels"])),
             tuple(Buffer(**workspace) for workspace in data["workspaces"]),
         )
