@@ -106,8 +106,8 @@ def test_a_migration_that_fails_leaves_the_log_as_it_was(tmp_path, monkeypatch):
 
 @pytest.fixture
 def in_fp16(gfxtune):
-    """What `data/make_fp16_sample.py` made with 0.2.0, when a global average was stored in fp16.
-    So the pool and the matmul after it have changed, and the two tasks before have not."""
+    """What `data/make_fp16_sample.py` made with 0.2.0. Its transpose added a zero then, and its
+    pool gave the matmul fp16. So of its four tasks, only the convolution is still the same."""
     shutil.unpack_archive(RELEASED / "fp16-0.2.0.tar.xz", gfxtune.folder, filter="data")
     return gfxtune
 
@@ -129,11 +129,11 @@ def assert_only_the_changed_tasks_were_tuned(shell, said, bundle):
     then = schedules_in(shell.folder / "bundle" / "schedules.json")
     now = schedules_in(shell.folder / bundle / "schedules.json")
     transpose, convolution, pool, matmul = now
-    assert f"are tuned again: {pool}, {matmul}\n" in said and "not tuned" not in said
+    assert f"are tuned again: {transpose}, {pool}, {matmul}\n" in said and "not tuned" not in said
     assert now[convolution][0] == "matrix"
     for task in shell.json("show")["tasks"]:
         name = task["name"]
-        if name in (transpose, convolution):
+        if name == convolution:
             assert now[name] == then[name] and task["trials"] == 1
         else:
             assert task["trials"] > 1
@@ -170,12 +170,12 @@ def test_an_fp16_run_resumes_from_its_winners(in_fp16):
     assert in_fp16.json("show")["spent"]["trials"] == len(then) + 2
     tried = rows(in_fp16, "select strategy, knobs from trials where run_id = 4 order by id")
     first = [(strategy, json.loads(knobs)) for strategy, knobs in tried[: len(then)]]
-    assert all(winner in first for winner in list(then.values())[:2])
+    assert then["conv3x3_2x8x8_16to16_add_relu"] in first
 
 
 def test_a_finished_fp16_run_has_its_changed_tasks_tuned_with_no_budget_left(in_fp16):
     report = in_fp16.json("resume", "--run", 1)
-    assert [task["trials"] > 1 for task in report["tasks"]] == [False, False, True, True]
+    assert [task["trials"] > 1 for task in report["tasks"]] == [True, False, True, True]
 
 
 def test_fp16_schedules_rebuild_with_their_changed_tasks_tuned_again(in_fp16):
