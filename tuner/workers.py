@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar, cast
 
 from tuner.errors import GfxtuneError, StorageError, TrialError
+from tuner.garbage import collect_seldom
 
 Result = TypeVar("Result")
 Outcome = tuple[Any, GfxtuneError | None]
@@ -65,6 +66,7 @@ def serve() -> None:
         os.killpg(0, signal.SIGKILL)
 
     threading.Thread(target=die_with_parent, daemon=True).start()
+    collect_seldom()
     connection = Connection(int(sys.argv[2]))
     for module in sys.argv[3:]:
         importlib.import_module(module)

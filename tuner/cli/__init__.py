@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 
 from tuner.errors import GfxtuneError, writing
+from tuner.garbage import collect_seldom
 
 
 def _flush_output() -> None:
@@ -18,6 +19,7 @@ def _flush_output() -> None:
 
 
 def main() -> None:
+    collect_seldom()
     from tuner.cli import bundles, daemon, gpus, tuning
     from tuner.cli.common import app, log_app
 
