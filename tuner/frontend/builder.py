@@ -17,8 +17,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from strategies.tasks.dtypes import Array
-from strategies.tasks.expression import Reduce
-from strategies.tasks.index import Axis
+from strategies.tasks.expression import Const, Reduce, apply
+from strategies.tasks.index import Axis, Index
 from strategies.tasks.node import Node
 from tuner.frontend import contractions
 from tuner.frontend.concatenation import concatenation
@@ -90,6 +90,27 @@ class GraphBuilder:
         """NCHW by OIHW, or by IOHW if transposed. `shape` is that of the result."""
         build = contractions.transposed_convolution if transposed else contractions.convolution
         return build(image, weights, shape, attributes)
+
+    def batch_norm(
+        self, x: Tensor, gain: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float
+    ) -> Tensor:
+        """Over axis 1, as one scale and one shift for each channel."""
+
+        def scale_of(*channel: Index) -> Node:
+            deviation = apply("sqrt", apply("add", variance.read(channel), Const(epsilon)))
+            return apply("div", gain.read(channel), deviation)
+
+        def shift_of(*channel: Index) -> Node:
+            scaled_mean = apply("mul", mean.read(channel), scale_of(*channel))
+            return apply("sub", bias.read(channel), scaled_mean)
+
+        def normalised(*at: Index) -> Node:
+            channel = at[1:2]
+            return apply("add", apply("mul", x.read(at), scale.read(channel)), shift.read(channel))
+
+        scale = self.compute(gain.shape, scale_of, "batch_norm")
+        shift = self.compute(gain.shape, shift_of, "batch_norm")
+        return self.compute(x.shape, normalised, "batch_norm")
 
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return fold_constant(concatenation(tensors, axis % len(tensors[0].shape)))

@@ -15,6 +15,7 @@ from tuner.frontend.constants import tabulate, to_loads
 from tuner.frontend.fusion import Fused, fuse, reachable
 from tuner.frontend.graph import Graph, Origin, Port, Step, with_distinct_names
 from tuner.frontend.outputs import without_output_copies
+from tuner.frontend.prologues import with_prologues
 from tuner.frontend.tensors import Read, Tensor
 
 
@@ -127,7 +128,7 @@ def _kernels(outputs: list[Tensor]) -> list[Fused]:
     tensors = reachable(outputs)
     kernels = fuse(tensors)
     assembled = assemble(tensors, kernels)
-    return fuse(tensors, assembled) if assembled else kernels
+    return with_prologues(fuse(tensors, assembled) if assembled else kernels)
 
 
 def extract(inputs: list[Tensor], outputs: list[Tensor]) -> Graph:

@@ -44,11 +44,6 @@ def _small(value: Node) -> bool:
     return all(count < MAX_FUSED_NODES for count, _ in enumerate(value.walk()))
 
 
-def _must_reach_memory(tensor: Tensor) -> bool:
-    """An output of the model does, and so does what is placed within another tensor."""
-    return tensor.name is not None or tensor.home is not None
-
-
 def reachable(outputs: Iterable[Tensor]) -> list[Tensor]:
     """What the outputs depend on, producers first."""
     seen, pending = set(outputs), list(outputs)
@@ -96,7 +91,7 @@ def _with_epilogue(head: Tensor, consumers: dict[Tensor, set[Tensor]], taken: se
     waiting, longest = set(consumers[head]), 1
     while (
         waiting
-        and not _must_reach_memory(list(members)[-1])
+        and not list(members)[-1].must_reach_memory
         and len(members) < MAX_EPILOGUE_OPERATORS
     ):
         consumer = min(waiting, key=lambda tensor: tensor.serial)
@@ -172,7 +167,7 @@ def fuse(needed: Iterable[Tensor], assembled: Collection[Tensor] = ()) -> list[F
         elif tensor in taken:
             continue
         elif (
-            not _must_reach_memory(tensor)
+            not tensor.must_reach_memory
             and len(users[tensor]) == 1
             and (value := _inlined(tensor, kernel := next(iter(users[tensor]))))
         ):

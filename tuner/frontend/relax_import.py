@@ -65,7 +65,8 @@ def _converted(
 ) -> tuple[Any, dict[str, str]]:
     importer = ONNXGraphImporter({name: list(shape) for name, shape in shapes.items()}, {})
     module = importer.from_onnx(model.graph, opset_of(model))
-    kept = dict.fromkeys((*_CONTRACTIONS, "relax.concat"), lambda builder, call: call)
+    built_by_us = *_CONTRACTIONS, "relax.concat", "relax.nn.batch_norm"
+    kept = dict.fromkeys(built_by_us, lambda builder, call: call)
     return relax.transform.LegalizeOps(kept)(module), _tensor_names(importer, module)
 
 
@@ -137,6 +138,10 @@ class _Walker:
             return self.value(call.args[0])
         if name == "relax.concat":
             return self.builder.concatenate(self.value(call.args[0]), int(call.attrs.axis))
+        if name == "relax.nn.batch_norm":
+            x, gain, bias, mean, variance = map(self.value, call.args)
+            result = self.builder.batch_norm(x, gain, bias, mean, variance, call.attrs.epsilon)
+            return [result, mean, variance]
         if name not in _CONTRACTIONS:
             raise UnsupportedError("a shape that depends on the input's values")
         left, right = map(self.value, call.args)

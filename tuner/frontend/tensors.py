@@ -93,6 +93,11 @@ class Tensor:
     def place(self) -> Home:
         return self.home or Home(self, dot(self.own_coordinates, self.strides))
 
+    @property
+    def must_reach_memory(self) -> bool:
+        """An output of the model does, and so does what is placed within another tensor."""
+        return self.name is not None or self.home is not None
+
     def position_in_buffer(self, coordinates: Sequence[Index]) -> Index:
         if self.home is None:
             return dot(coordinates, self.strides)
