@@ -25,7 +25,7 @@ def _varying_reads(value: Node) -> list[Read]:
 
 def _is_light(kernel: Fused) -> bool:
     value = kernel.value
-    if kernel.product or value.find(Reduce) or value.find(Lookup):
+    if kernel.product or any(isinstance(node, Reduce | Lookup) for node in value.walk()):
         return False
     operations = [op.name for op in value.find(Op)]
     return (
