@@ -54,6 +54,10 @@ def _by_kind(floats: Callable[..., Value], integers: Callable[..., Value]) -> Ca
 sqrt, fabs, copysign, rint = (_llvm(name) for name in ("sqrt", "fabs", "copysign", "rint"))
 floor, trunc = _llvm("floor"), _llvm("trunc")
 exp2, log2 = _device("exp2"), _device("log2")
+fast_exp2 = _device("fast_exp2")
+"""One instruction in place of six. A result that would be subnormal is zero."""
+max_dropping_nan = _llvm("maxnum")
+"""One instruction, where the maximum that keeps a NaN takes three."""
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:

@@ -38,6 +38,10 @@ define internal float @gfx_exp2(float %x) alwaysinline {
   %result = call float @llvm.exp2.f32(float %x)
   ret float %result
 }
+define internal float @gfx_fast_exp2(float %x) alwaysinline {
+  %result = call float @llvm.amdgcn.exp2.f32(float %x)
+  ret float %result
+}
 define internal float @gfx_log2(float %x) alwaysinline {
   %result = call float @llvm.log2.f32(float %x)
   ret float %result

@@ -18,6 +18,8 @@ from tuner.errors import TrialError
 
 MAX_FRAME_BYTES = 1 << 15
 MAX_ACCESS_BYTES = 64
+_SMALLEST_NORMAL = "0x3810000000000000"
+"""2^-126, as LLVM writes a float."""
 _CROSS_LANE, _BARE_BARRIER, _FENCED_BARRIER = 1, 2, 3
 
 _PLAIN = re.compile(
@@ -152,6 +154,10 @@ class _Translator:
             below = self.emit(f"and {args[0]}, %cpu.below.{short[-2:]}")
             count = self.emit(f"call i32 @llvm.ctpop.i32(i32 {below})")
             self.lines.append(f"{result} = add {args[1]}, {count}")
+        elif short == "exp2.f32":
+            power = self.emit(f"call float @llvm.exp2.f32({args[0]})")
+            is_subnormal = self.emit(f"fcmp olt float {power}, {_SMALLEST_NORMAL}")
+            self.lines.append(f"{result} = select i1 {is_subnormal}, float 0.0, float {power}")
         elif short == "s.barrier":
             if not self.addresses_only:
                 self.suspend(_FENCED_BARRIER if self.released else _BARE_BARRIER)
