@@ -1,4 +1,4 @@
-"""The user's model in the form that both the importer and the judges start from.
+"""The user's model in the form that both the importer and the yardstick start from.
 
 Its nodes are in running order, and its large weights are inputs, so that nothing copies them.
 Every float is fp32. The file's 16-bit types are only noted: they say how tensors may be stored,

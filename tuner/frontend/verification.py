@@ -19,7 +19,7 @@ from tuner.errors import InputError
 from tuner.frontend.blame import culprit
 from tuner.frontend.example import example_inputs, examples_for_range
 from tuner.frontend.graph import Graph
-from tuner.frontend.judges import Judge
+from tuner.frontend.yardstick import Yardstick
 from tuner.frontend.kept import Kept
 from tuner.frontend.losses import Loss, run_watching_range, run_without_rounding
 from tuner.frontend.onnx_model import bind_variants
@@ -58,10 +58,10 @@ def _worst_first(losses: list[Loss]) -> list[list[Loss]]:
 
 
 def _import_fault(
-    judge: Judge, results: Mapping[str, Array], tolerance: float, outliers: float
+    yardstick: Yardstick, results: Mapping[str, Array], tolerance: float, outliers: float
 ) -> str | None:
-    objection = judge.objection(results, tolerance, outliers)
-    if objection and judge.look_closer() and not judge.objection(results, tolerance, outliers):
+    objection = yardstick.objection(results, tolerance, outliers)
+    if objection and yardstick.look_closer() and not yardstick.objection(results, tolerance, outliers):
         return None
     return objection
 
@@ -82,8 +82,8 @@ class Verifier:
 
         def check_part(part: Source) -> None:
             graph = lowered(build_graph(part, shapes), WIDE)
-            judge, results = Judge(part, inputs), graph.evaluate(inputs)
-            if fault := _import_fault(judge, results, tolerance, graph.tipped_share):
+            yardstick, results = Yardstick(part, inputs), graph.evaluate(inputs)
+            if fault := _import_fault(yardstick, results, tolerance, graph.tipped_share):
                 raise InputError(fault)
 
         where = culprit(self.source, check_part)
@@ -128,14 +128,14 @@ class Verifier:
         if sample is None and "float16" in dtypes:
             for seed in range(1, examples_for_range(graph)):
                 self._keep_overflows(graph, example_inputs(graph, seed), what)
-        judge, outliers = Judge(self.source, inputs), graph.tipped_share
+        yardstick, outliers = Yardstick(self.source, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
-        if not judge.objection(outputs, tolerance, outliers):
+        if not yardstick.objection(outputs, tolerance, outliers):
             self._note_if_unchecked(outputs, what)
             return
         shipped = lowered(graph, self.dtype, self.kept)
         exact, losses = run_without_rounding(shipped, inputs, self.flushes_subnormals)
-        if fault := _import_fault(judge, exact, tolerance, outliers):
+        if fault := _import_fault(yardstick, exact, tolerance, outliers):
             raise self._refusal(inputs, tolerance, fault)
         mended: list[Loss] = []
         for is_last_resort in (False, True):
@@ -143,12 +143,12 @@ class Verifier:
                 outliers = CHAOTIC_SHARE
             done = mended
             for worst in _worst_first([x for x in losses if x.is_last_resort == is_last_resort]):
-                if not judge.objection(outputs, tolerance, outliers):
+                if not yardstick.objection(outputs, tolerance, outliers):
                     break
                 mended = done + worst
                 self.kept |= _remedy(worst)
                 outputs = self._run(graph, inputs, what)
-        if fault := judge.objection(outputs, tolerance, outliers):
+        if fault := yardstick.objection(outputs, tolerance, outliers):
             raise InputError(f"fp32 cannot mend what 16 bits lose in {_listed(losses)}: {fault}")
         if mended:
             self.note(f"kept in fp32, since 16 bits lose too much on {what}: {_listed(mended)}")

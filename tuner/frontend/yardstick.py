@@ -78,7 +78,7 @@ def _exact_outputs(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> list[A
     return list(evaluator.run(None, {name: _doubled(array) for name, array in feeds.items()}))
 
 
-class Judge:
+class Yardstick:
     """Of one model on one set of inputs. Their exceptions share no base class."""
 
     def __init__(self, source: Source, inputs: Mapping[str, Array]) -> None:
