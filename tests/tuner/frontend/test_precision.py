@@ -9,7 +9,7 @@ from tests import models
 from tests.kernels import run_graph
 from tests.models import normal, parsed
 from tuner.errors import InputError
-from tuner.frontend import expansions, judges, verification
+from tuner.frontend import expansions, verification, yardstick
 from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import lowered
@@ -227,14 +227,14 @@ def background_scores():
 
 def test_a_model_is_taken_where_onnx_runtime_is_the_inexact_side(monkeypatch):
     verified_graph(background_scores())
-    monkeypatch.setattr(judges.Judge, "look_closer", lambda self: False)
+    monkeypatch.setattr(yardstick.Yardstick, "look_closer", lambda self: False)
     with pytest.raises(InputError, match="Sigmoid"):
         verified_graph(background_scores())
 
 
 def test_onnxs_reference_does_not_outvote_onnx_runtime_on_what_a_node_means(monkeypatch):
-    real = judges._onnx_runtime
-    monkeypatch.setattr(judges, "_onnx_runtime", lambda *args: [2 * y for y in real(*args)])
+    real = yardstick._onnx_runtime
+    monkeypatch.setattr(yardstick, "_onnx_runtime", lambda *args: [2 * y for y in real(*args)])
     with pytest.raises(InputError, match="differs from that of ONNX Runtime"):
         verified_graph(parsed("y = Tanh(x)", {"x": normal(8, 8)}))
 
