@@ -19,13 +19,13 @@ from tuner.errors import InputError
 from tuner.frontend.blame import culprit
 from tuner.frontend.example import example_inputs, examples_for_range
 from tuner.frontend.graph import Graph
-from tuner.frontend.yardstick import Yardstick
 from tuner.frontend.kept import Kept
 from tuner.frontend.losses import Loss, run_watching_range, run_without_rounding
 from tuner.frontend.onnx_model import bind_variants
 from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import WIDE, lowered
 from tuner.frontend.source import Source, source_of
+from tuner.frontend.yardstick import Yardstick
 
 MARGIN = 2 / 3
 """The share of a 16-bit tolerance that these inputs may use, since others will use more."""
@@ -61,7 +61,11 @@ def _import_fault(
     yardstick: Yardstick, results: Mapping[str, Array], tolerance: float, outliers: float
 ) -> str | None:
     objection = yardstick.objection(results, tolerance, outliers)
-    if objection and yardstick.look_closer() and not yardstick.objection(results, tolerance, outliers):
+    if (
+        objection
+        and yardstick.look_closer()
+        and not yardstick.objection(results, tolerance, outliers)
+    ):
         return None
     return objection
 

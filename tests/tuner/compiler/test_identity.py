@@ -7,7 +7,13 @@ from tuner.compiler.identity import compiler_identity
 
 # They build, check, estimate or time a candidate.
 ENTRIES = ("tuner.job.judges", "tuner.job.worker_side", "tuner.measure.timing")
-PLUMBING = {"gfxtune_runtime.errors", "tuner.errors", "tuner.locking", "tuner.workers"}
+PLUMBING = {
+    "gfxtune_runtime.errors",
+    "tuner.errors",
+    "tuner.garbage",
+    "tuner.locking",
+    "tuner.workers",
+}
 
 
 def files_on_a_candidates_way():
