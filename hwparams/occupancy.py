@@ -16,6 +16,11 @@ def ceil_div(dividend: Count, divisor: Count) -> Count:
     return -(-dividend // divisor)
 
 
+def power_of_two_above(count: Count) -> Count:
+    """The least that is not below `count`."""
+    return 1 << np.ceil(np.log2(count)).astype(int)
+
+
 def round_up(value: Count, multiple: Count) -> Count:
     return ceil_div(value, multiple) * multiple
 

@@ -142,6 +142,21 @@ class KernelBuilder:
             yield index
 
     @contextmanager
+    def counted_loop(self, name: str, count: Value, most: int) -> Iterator[Index]:
+        """A loop whose `count` is known only at run time, and is at most `most`."""
+        with T.serial(count) as variable, self.scope():
+            yield self._axis(name, most, variable)
+
+    def branch(
+        self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        with T.If(condition):
+            with T.Then(), self.scope():
+                if_true()
+            with T.Else(), self.scope():
+                if_false()
+
+    @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         """Statements that run only if `condition` holds; None always holds."""
         if condition is None:
@@ -156,9 +171,13 @@ class KernelBuilder:
             return None
         return tirx.LT(self._unsigned(index), tirx.const(int(extent), "uint32"))
 
+    def known(self, name: str, value: Value, extent: int) -> Index:
+        """An int32 that the caller knows to lie in [0, extent)."""
+        return self._axis(name, extent, T.Bind(value))
+
     def known_below(self, name: str, index: Index, extent: int) -> Index:
         """`index`, where a condition around the code keeps it in [0, extent)."""
-        return self._axis(name, extent, T.Bind(self.integer(index))) if index.terms else index
+        return self.known(name, self.integer(index), extent) if index.terms else index
 
     def integer(self, index: Index | int) -> Value:
         """A part that is never negative, plus one that is constant once loops are unrolled.

@@ -112,6 +112,11 @@ class MatrixEngine:
         return self._lane_depth // self._chunk
 
     @property
+    def left_chunks(self) -> Count:
+        """That a lane reads in a step."""
+        return self.slices * self.blocks_down * self.row.fragments * self._lane_chunks
+
+    @property
     def right_chunks(self) -> Count:
         """That a lane reads in a step."""
         return self.slices * self.blocks_across * self.row.fragments * self._lane_chunks
@@ -189,6 +194,15 @@ class MatrixEngine:
         )
         loaded = (kernel.load_lds(window, place, layout.chunk) for place in places)
         return [kernel.bind(tirx.reinterpret("uint32x4", chunk)) for chunk in loaded]
+
+    def read_left(
+        self, kernel: KernelBuilder, window: Lds, group: Index, member: Index
+    ) -> list[Value]:
+        """A lane's chunks of a step, for `multiply` to use more than once."""
+        first_row, _, line, part = self._wave(member)
+        depths = (self._depth(group, part, number) for number in range(self.slices))
+        slices = (self._read(kernel, window, first_row + line, self.blocks_down, d) for d in depths)
+        return [chunk for chunks in slices for chunk in chunks]
 
     def _operands(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[list[Value]]:
         """For each block, a lane's words for each instruction of a slice."""

@@ -19,6 +19,11 @@ def exchange_bytes(threads: Count, span: Count, wave_size: int, values: Count, k
     return np.where((span > wave_size) | (kind != "float32"), bytes_of(threads * values, kind), 0)
 
 
+def shuffle_xor(value: Value, mask: int) -> Value:
+    """The float of the lane whose number differs from this one's in the bits of `mask`."""
+    return tirx.call_extern("float32", "gfx_shuffle_xor", value, tirx.const(mask, "int32"))
+
+
 @dataclass(frozen=True)
 class Teams:
     kernel: KernelBuilder
@@ -48,8 +53,7 @@ class Teams:
         distance, end = first, first * self.members
         values = [kernel.bind(value) for value in values]
         while kind == "float32" and distance < min(end, self.wave_size):
-            mask = tirx.const(distance, "int32")
-            theirs = [tirx.call_extern("float32", "gfx_shuffle_xor", v, mask) for v in values]
+            theirs = [shuffle_xor(value, distance) for value in values]
             values = [kernel.bind(function(*pair)) for pair in zip(values, theirs, strict=True)]
             distance *= 2
         if distance == end:

@@ -179,6 +179,11 @@ class Grid:
         return output
 
 
+def constant_value(value: Node) -> float:
+    """Of an expression with neither loads nor axes."""
+    return float(Grid([], {}, np.float64)[value])
+
+
 def _operand(
     operand: Node, groups: Sequence[Sequence[Axis]], arrays: Mapping[str, Array], how: Arithmetic
 ) -> Array:

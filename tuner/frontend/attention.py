@@ -8,7 +8,7 @@ from strategies.tasks.index import Index, ravel, substitute
 from strategies.tasks.task import OUTPUT, Attention, Contraction, LoopNest, SafeAttention, Task
 from tuner.frontend.graph import Step
 
-MAX_HEAD_SIZE = 160
+MAX_HEAD_SIZE = 256
 """Larger heads do not fit in LDS, and stay three tasks."""
 
 

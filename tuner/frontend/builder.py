@@ -22,7 +22,7 @@ from strategies.tasks.index import Axis, Index
 from strategies.tasks.node import Node
 from tuner.frontend import contractions
 from tuner.frontend.concatenation import concatenation
-from tuner.frontend.constants import fold_constant
+from tuner.frontend.constants import constant_tensor, fold_constant
 from tuner.frontend.contractions import ConvolutionAttributes
 from tuner.frontend.extraction import extract
 from tuner.frontend.graph import Graph, Origin
@@ -40,7 +40,7 @@ class GraphBuilder:
         return self._inputs[-1]
 
     def constant(self, data: Array) -> Tensor:
-        return Tensor(fresh_axes(data.shape), data.dtype.name, "constant", data=data)
+        return constant_tensor(data)
 
     def define(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import TRUE, Const, Load, Lookup, apply, both
@@ -9,7 +10,8 @@ from strategies.tasks.index import Axis, volume
 from strategies.tasks.node import Node
 from strategies.tasks.reference import evaluate
 from strategies.tasks.task import Buffer, LoopNest
-from tuner.frontend.tensors import Read, Tensor, selects_by_position
+from tuner.frontend.bands import as_band
+from tuner.frontend.tensors import Read, Storage, Tensor, fresh_axes, selects_by_position
 
 
 def to_loads(value: Node, load_of: Callable[[Read], Load], guard: Node = TRUE) -> Node:
@@ -42,11 +44,25 @@ def tabulate(value: Node, axes: Sequence[Axis], dtype: str) -> Array:
     return stored_as(evaluate(nest, arrays), dtype)
 
 
+def _as_band(tensor: Tensor, value: Node) -> Tensor | None:
+    band = as_band(value, tensor.axes, partial(tabulate, dtype=tensor.dtype))
+    if band is None:
+        return None
+    return replace(tensor, value=band, data=None, parts=None, storage=Storage.IN_EACH_READER)
+
+
+def constant_tensor(data: Array) -> Tensor:
+    tensor = Tensor(fresh_axes(data.shape), data.dtype.name, "constant", data=data)
+    return _as_band(tensor, Read(tensor, tensor.own_coordinates)) or tensor
+
+
 def fold_constant(tensor: Tensor) -> Tensor:
     value = tensor.value
     if not isinstance(value, Node) or any(read.tensor.data is None for read in value.find(Read)):
         return tensor
     if tensor.is_seen_through and not (isinstance(value, Const) and tensor.size == 1):
         return tensor
+    if band := _as_band(tensor, value):
+        return band
     data = tabulate(value, tensor.axes, tensor.dtype).reshape(tensor.shape)
     return replace(tensor, value=None, parts=None, data=data, strides=())

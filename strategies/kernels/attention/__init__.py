@@ -1,0 +1,1 @@
+"""The kernels of fused attention, and what they share."""
