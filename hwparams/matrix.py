@@ -5,7 +5,7 @@ into `parts`; the lane at (line, part) holds `width` consecutive elements of tha
 operands. Of D it holds the sums for its line of B with `sums` lines of A, in runs of `run`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from hwparams.architectures import Architecture
@@ -72,8 +72,11 @@ def _rates(rate: int, *names: str) -> dict[str, int]:
 _FP32 = _rates(128, "gfx908", "gfx90a", "gfx942", "gfx950")
 _BF16 = _rates(512, "gfx90a") | _rates(1024, "gfx942", "gfx950")
 _FP16 = _BF16 | _rates(512, "gfx908")
+_GFX950 = _rates(2048, "gfx950")
 _GFX11 = _rates(256, *(f"gfx11{n}" for n in ("00", "01", "02", "03", "50", "51", "52", "53")))
 _GFX12 = _rates(512, "gfx1200", "gfx1201")
+_LLVM_BFLOAT = replace(BFLOAT16, llvm="bfloat")
+"""Older intrinsics take these numbers as integers."""
 _MFMA = "llvm.amdgcn.mfma.f32."
 _WMMA = "llvm.amdgcn.wmma.f32.16x16x16."
 _MMA = "llvm.nvvm.mma.m16n8k16.row.col."
@@ -99,7 +102,21 @@ _ROWS = (
     ),
     MatrixInstruction(
         "mfma_f32_16x16x32_f16", _MFMA + "16x16x32.f16", FLOAT16, FLOAT32,
-        size=16, depth=32, width=8, run=4, wave_size=64, fma_per_cu_clock={"gfx950": 2048},
+        size=16, depth=32, width=8, run=4, wave_size=64, fma_per_cu_clock=_GFX950,
+    ),
+    MatrixInstruction(
+        "mfma_f32_32x32x16_f16", _MFMA + "32x32x16.f16", FLOAT16, FLOAT32,
+        size=32, depth=16, width=8, run=4, wave_size=64, fma_per_cu_clock=_GFX950,
+    ),
+    MatrixInstruction(
+        "mfma_f32_16x16x32_bf16", _MFMA + "16x16x32.bf16", BFLOAT16, FLOAT32,
+        size=16, depth=32, width=8, run=4, wave_size=64, fma_per_cu_clock=_GFX950,
+        packed_in=_LLVM_BFLOAT,
+    ),
+    MatrixInstruction(
+        "mfma_f32_32x32x16_bf16", _MFMA + "32x32x16.bf16", BFLOAT16, FLOAT32,
+        size=32, depth=16, width=8, run=4, wave_size=64, fma_per_cu_clock=_GFX950,
+        packed_in=_LLVM_BFLOAT,
     ),
     MatrixInstruction(
         "mfma_f32_16x16x16_bf16", _MFMA + "16x16x16bf16.1k", BFLOAT16, FLOAT32,

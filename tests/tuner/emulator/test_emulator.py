@@ -134,6 +134,8 @@ def test_a_kernel_can_do_nothing_on_the_host_but_compute(instruction):
 
 def matrix_product(row, arch, a, b, c):
     element, dtype = TYPES[row["operand_dtype"]]
+    if (row["arch"], row["operand_dtype"]) == ("gfx950", "bf16"):
+        element = "bfloat"
     arrays = {"a": np.array(a, dtype), "b": np.array(b, dtype), "c": np.array(c, "f")}
     operand = f"<{len(a[0])} x {element}>" if len(a[0]) > 1 else element
     types = {"a": operand, "b": operand, "c": (sums := f"<{len(c[0])} x float>"), "d": sums}
