@@ -12,7 +12,7 @@ _LDS_STORE = re.compile(r"ds_(write|store)")
 _LDS_DRAINED = re.compile(
     r"s_waitcnt .*lgkmcnt\(0\)|s_wait_dscnt 0x0$|s_wait_\w+_dscnt 0x(\w*0)?0$"
 )
-_GLOBAL_LOAD = re.compile(r"(global|flat)_load_(\w+)")
+_GLOBAL_LOAD = re.compile(r"(global|flat|buffer)_load_(\w+)")
 _MATRIX = ("v_mfma", "v_wmma")
 
 
@@ -88,7 +88,8 @@ class Assembly:
         return len(self._reachable(stores, _LDS_DRAINED) & set(self._positions("s_barrier")))
 
     def uses_scratch(self) -> bool:
-        return bool(self._positions("scratch_", "buffer_load", "buffer_store"))
+        """Older chips spill with buffer stores, which no kernel uses for anything else."""
+        return bool(self._positions("scratch_", "buffer_store"))
 
     def load_widths(self) -> Counter[str]:
         return _load_widths(self.instructions)

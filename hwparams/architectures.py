@@ -11,6 +11,7 @@ _GENERIC_TARGETS = {
     "gfx11-generic": ("gfx110", "gfx115"),
     "gfx12-generic": ("gfx120",),
 }
+_LOAD_TO_LDS_BYTES = {"gfx90a": 4, "gfx942": 4, "gfx950": 16, "sm_90": 16}
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,6 @@ class Architecture:
     has_dot2: bool = False
     cus_per_chiplet: int = 0
     """Where each chiplet has its own L2."""
-    max_prefetch: int = 1
-    """Steps by which loads can run ahead. AMD waits for loads by counting them, and behind a
-    branch LLVM must count none, so waiting for the older of two steps waits for both."""
     matrix_overlap: float = 0
     """How much of the vector ALU's work hides behind matrix instructions."""
     memory_latency_cycles: int = 700
@@ -58,6 +56,15 @@ class Architecture:
     def matrix_flushes_subnormals(self) -> bool:
         """In 16-bit operands."""
         return self.name == "gfx90a"
+
+    @property
+    def is_rdna(self) -> bool:
+        return self.name.startswith("gfx1")
+
+    @property
+    def load_to_lds_bytes(self) -> int:
+        """The most that a lane can load straight to LDS; zero where kernels do not use that."""
+        return _LOAD_TO_LDS_BYTES.get(self.name, 0)
 
     def runs(self, target: str) -> bool:
         """Whether it loads code built for `target`, which may be one of LLVM's generic ones."""
@@ -103,7 +110,6 @@ ARCHITECTURES = {
             max_registers=255,
             lds_bytes=160 * KIB,
             issue_cycles=1,
-            max_prefetch=3,
             matrix_overlap=1,
             launch_us=1.2,
             vendor="nvidia",

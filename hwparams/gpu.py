@@ -52,4 +52,6 @@ class Gpu:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Gpu":
-        return Gpu(**{**data, "arch": Architecture(**data["arch"])})
+        # Older logs also hold how far loads could run ahead, which is now the same on all chips.
+        arch = {name: value for name, value in data["arch"].items() if name != "max_prefetch"}
+        return Gpu(**{**data, "arch": Architecture(**arch)})

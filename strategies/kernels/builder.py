@@ -17,6 +17,7 @@ from hwparams.dtypes import DTYPES
 from hwparams.matrix import MatrixInstruction
 from strategies.interface import Footprint, Kernel
 from strategies.tasks.dtypes import bytes_of, count_in
+from strategies.tasks.expression import Load
 from strategies.tasks.index import Atom, Axis, Clamp, Index, Quotient, Remainder, Xor, as_index
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer
@@ -91,6 +92,7 @@ class KernelBuilder:
         self.instruction: MatrixInstruction | None = None
         self.written: set[str] = set()
         self._unrolled: set[Node] = set()
+        self.buffers = buffers
         self._buffers = {
             name: T.arg(name, T.buffer((buffer.size,), vector_type(buffer.dtype, 1), layout=None))
             for name, buffer in buffers.items()
@@ -102,6 +104,7 @@ class KernelBuilder:
                 ("thread", "threadIdx.x", self.threads),
             )
         )
+        self._differ_by_thread = set(self.thread.children)
         if lds_bytes:
             self._lds = T.alloc_buffer((lds_bytes,), "uint8", scope="shared", align=16, layout=None)
             IRBuilder.name("lds", self._lds)
@@ -158,7 +161,16 @@ class KernelBuilder:
 
     def known_below(self, name: str, index: Index, extent: int) -> Index:
         """`index`, where a condition around the code keeps it in [0, extent)."""
-        return self._axis(name, extent, T.Bind(self.integer(index))) if index.terms else index
+        if not index.terms:
+            return index
+        bounded = self._axis(name, extent, T.Bind(self.integer(index)))
+        if not self.is_uniform(index):
+            self._differ_by_thread.update(bounded.children)
+        return bounded
+
+    def is_uniform(self, tree: Node) -> bool:
+        """Whether all threads of the workgroup are sure to give it the same value."""
+        return not tree.find(Load) and self._differ_by_thread.isdisjoint(tree.find(Axis))
 
     def integer(self, index: Index | int) -> Value:
         """A part that is never negative, plus one that is constant once loops are unrolled.
@@ -214,6 +226,9 @@ class KernelBuilder:
         assert start.is_multiple_of(size_bytes), "the compiler takes vectors to be aligned"
         return self._span(self.integer(start), size_bytes)
 
+    def pointer(self, buffer: str) -> Value:
+        return self._buffers[buffer].data
+
     def load(self, buffer: str, start: Value, width: int) -> Value:
         """Elements as stored, from an aligned `start`."""
         return tirx.BufferLoad(self._buffers[buffer], self._span(start, width))
@@ -230,9 +245,22 @@ class KernelBuilder:
         raw = tirx.reinterpret(vector_type("uint8", bytes_of(width, window.dtype)), vector)
         T.buffer_store(self._lds, raw, self._lds_span(window, index, width))
 
+    def call(self, function: str, *arguments: Value) -> None:
+        """Calls one of the compiler's functions for its effect."""
+        T.evaluate(tirx.call_extern("int32", function, *arguments))
+
     def barrier(self) -> None:
         """Waits for the workgroup, and for its LDS accesses so far."""
-        T.evaluate(tirx.call_extern("int32", "gfx_barrier"))
+        self.call("gfx_barrier")
+
+    def wait_for_loads_to_lds(self) -> None:
+        """Each thread must, between such a load and the next barrier."""
+        self.call("gfx_wait_for_loads_to_lds")
+
+    def keep_order(self) -> None:
+        """No memory or matrix instruction is moved across this point. Left alone, AMD's back end
+        puts a load next to its use."""
+        self.call("gfx_keep_order")
 
     def use(self, instruction: MatrixInstruction) -> None:
         """Says what `gfx_matrix` stands for."""

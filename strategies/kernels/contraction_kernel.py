@@ -21,7 +21,7 @@ from strategies.kernels.engine import piece_values
 from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.nest import elementwise_schedule, nest_kernel
 from strategies.kernels.values import Vectors, lane_axis
-from strategies.tasks.expression import Accumulator
+from strategies.tasks.expression import Accumulator, within
 from strategies.tasks.index import Index, as_index, digits, ravel, unravel, volume
 from strategies.tasks.task import Buffer, Store, loaded_bytes
 
@@ -73,20 +73,23 @@ class _Workgroup:
             for pieces in self._exchanges():
                 self._fetch_epilogue(pieces)
         sums = self.engine.zeroed_sums(kernel)
-        with kernel.loop("step", -(-tiled.steps // ahead)) as first:
+        # AMD waits for loads by counting them, and across a branch LLVM would wait for them all.
+        laps, rest = divmod(tiled.steps, ahead)
+        with kernel.loop("step", laps) as lap:
             for turn in range(ahead):
-                step = first * ahead + turn
-                with kernel.when(kernel.below(step, tiled.steps)):
-                    self._step(step, held[turn], sums)
+                self._step(lap * ahead + turn, held[turn], sums)
+        for turn in range(rest):
+            self._step(as_index(laps * ahead + turn), held[turn], sums)
         for pieces in self._exchanges():
             self._finish(pieces, sums)
 
     def _depth_start(self, step: Index) -> Index:
-        return (self.split * int(self.tiled.steps) + step) * int(self.tiled.step_depth)
+        steps = int(self.tiled.steps)
+        return (self.split * steps + step.clamp(steps)) * int(self.tiled.step_depth)
 
     def _fetch(self, held: list[Registers], step: Index) -> None:
         for staging, registers, start in zip(self.stagings, held, self.starts, strict=True):
-            staging.fetch(registers, start, self._depth_start(step))
+            staging.fetch(registers, start, self._depth_start(step), within(step, self.tiled.steps))
 
     def _step(self, step: Index, held: list[Registers], sums: Registers) -> None:
         kernel, engine, tiled = self.kernel, self.engine, self.tiled
@@ -101,8 +104,7 @@ class _Workgroup:
         kernel.barrier()
         later = step + tiled.pipeline.prefetch
         if later.low < tiled.steps:
-            with kernel.when(kernel.below(later, tiled.steps)):
-                self._fetch(held, kernel.known_below("later", later, tiled.steps))
+            self._fetch(held, later)
         engine.multiply(sums, self.group, self.member, *tiles)
 
     def _exchanges(self) -> list[range]:

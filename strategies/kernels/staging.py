@@ -13,7 +13,6 @@ from strategies.kernels.builder import (
     Registers,
     Value,
     pack,
-    splat,
     unpack,
     vector_type,
 )
@@ -21,14 +20,15 @@ from strategies.kernels.engine import Staged
 from strategies.kernels.layouts import Layout
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
+from strategies.kernels.transfers import held_as, load_vector
 from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
 from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import (
-    FALSE,
     TRUE,
     Load,
     Op,
     Within,
+    both,
     is_zero_with_its_loads,
     largest_load,
     only_where,
@@ -124,6 +124,11 @@ class Staging:
         return self.line % self.source.width == 0
 
     @property
+    def is_plain_copy(self) -> bool:
+        """Whether LDS holds the elements just as memory does."""
+        return isinstance(self.source.value, Load) and self.source.dtype == self.layout.dtype
+
+    @property
     def vectors(self) -> Count:
         return self.layout.outer * self.layout.depth // self.source.width
 
@@ -190,47 +195,43 @@ class Staging:
         point = unravel(outer, source.outer) | unravel(depth, source.depth)
         return point, within(depth, volume(source.depth))
 
-    @property
-    def _held_as(self) -> tuple[str, int]:
-        """Whole words: LLVM would take a vector of halves apart and put it together again."""
-        words = self.source.vector_bytes // 4
-        return ("uint32", words) if words else (self.source.dtype, self.source.width)
-
     def allocate(self, kernel: KernelBuilder) -> Registers:
-        return kernel.registers("staged", self.loads, vector_type(*self._held_as))
+        held_type = vector_type(*held_as(self.source.vector_bytes))
+        return kernel.registers("staged", self.loads, held_type)
 
-    def fetch(self, held: Registers, outer_start: Index, depth_start: Index) -> None:
-        """Starts the loads. Padding and the end of the sum read as zero."""
-        kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
-        vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
+    def fetch(
+        self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node = TRUE
+    ) -> None:
+        """Starts the loads, with no branch. Padding and the end of the sum read as zero, and so
+        does all of a tile that is not `wanted`."""
         for turn in range(self.turns):
-            point, in_depth = self._point(kernel.thread, turn, outer_start, depth_start)
-            for register, load in enumerate(source.loads, turn * len(source.loads)):
-                load = substitute(load, point).only_if(in_depth)
-                guard = substitute(load.guard, {lane: Index()})
-                held[register] = splat(tirx.const(0, vector_type(dtype, 1)), count)
-                if guard != FALSE:
-                    # A branch, since a select would have to wait for the load.
-                    start = vectors.address(at_lane(load.index, lane, 0))
-                    with kernel.when(vectors.condition(guard)):
-                        loaded = kernel.load(load.buffer, start, source.width)
-                        held[register] = tirx.reinterpret(vector_type(dtype, count), loaded)
+            self.fetch_turn(held, outer_start, depth_start, wanted, turn)
+        held.kernel.keep_order()
 
-    def _clear_surplus(self, held: Registers, depth_start: Index) -> None:
+    def fetch_turn(
+        self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node, turn: int
+    ) -> None:
+        """The part of `fetch` that is for one of a thread's vectors."""
+        kernel, source = held.kernel, self.source
+        vectors = Vectors(kernel, lane_axis(source.width))
+        point, in_depth = self._point(kernel.thread, turn, outer_start, depth_start)
+        for register, load in enumerate(source.loads, turn * len(source.loads)):
+            load = substitute(load, point).only_if(both(in_depth, wanted))
+            held[register] = load_vector(vectors, load)
+
+    def _clear_surplus(self, held: Registers, depth_start: Index, turn: int) -> None:
         """Zeroes what `fetch` loaded but does not count."""
-        kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
+        kernel, source = held.kernel, self.source
         if source.counts == TRUE:
             return
-        vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
-        for turn in range(self.turns):
-            _, depth = self._place(kernel.thread, turn, repeat_last=True)
-            counts = vectors(substitute(source.counts, unravel(depth + depth_start, source.depth)))
-            words = zip(
-                counts[:: source.width // count],
-                unpack(kernel.bind(held[turn]), count),
-                strict=True,
-            )
-            held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
+        vectors = Vectors(kernel, lane_axis(source.width))
+        dtype, count = held_as(source.vector_bytes)
+        _, depth = self._place(kernel.thread, turn, repeat_last=True)
+        counts = vectors(substitute(source.counts, unravel(depth + depth_start, source.depth)))
+        words = zip(
+            counts[:: source.width // count], unpack(kernel.bind(held[turn]), count), strict=True
+        )
+        held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
 
     def _computed(
         self, kernel: KernelBuilder, loaded: list[Value], point: dict[Axis, Index], in_depth: Node
@@ -238,7 +239,7 @@ class Staging:
         """The operand's elements in the type that LDS holds, from the vectors of `source.loads`."""
         source, dtype = self.source, self.layout.dtype
         elements = [unpack(kernel.bind(vector), source.width) for vector in loaded]
-        if source.dtype == dtype and isinstance(source.value, Load):
+        if self.is_plain_copy:
             return elements[0]
         with kernel.scope():
             vectors, held = Vectors(kernel, lane_axis(source.width)), dict[Node, Node]()
@@ -258,28 +259,29 @@ class Staging:
         self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
     ) -> Staged:
         """Writes the tile to LDS, from what `fetch` loaded for the same starts."""
+        for turn in range(self.turns):
+            self.commit_turn(held, window, outer_start, depth_start, turn)
+        return window
+
+    def commit_turn(
+        self, held: Registers, window: Lds, outer_start: Index, depth_start: Index, turn: int
+    ) -> None:
+        """The part of `commit` that is for one of a thread's vectors."""
         kernel, source, step = held.kernel, self.source, self._stored_together
         lane, stored = lane_axis(source.width), vector_type(source.dtype, source.width)
-        as_loaded = isinstance(source.value, Load) and (source.dtype, source.width) == (
-            window.dtype,
-            step,
-        )
-        self._clear_surplus(held, depth_start)
-        for turn in range(self.turns):
-            slot = kernel.thread + turn * kernel.threads
-            outer, depth = self._place(kernel.thread, turn)
-            registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
-            with kernel.when(kernel.below(slot, self.vectors)):
-                loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
-                where = self._point(kernel.thread, turn, outer_start, depth_start)
-                values = [] if as_loaded else self._computed(kernel, loaded, *where)
-                for first in range(0, source.width, step):
-                    index = self.layout.index(
-                        at_lane(outer, lane, first), at_lane(depth, lane, first)
-                    )
-                    vector = loaded[0] if as_loaded else pack(values[first : first + step])
-                    kernel.store_lds(window, index, vector, step)
-        return window
+        as_loaded = self.is_plain_copy and source.width == step
+        self._clear_surplus(held, depth_start, turn)
+        slot = kernel.thread + turn * kernel.threads
+        outer, depth = self._place(kernel.thread, turn)
+        registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
+        with kernel.when(kernel.below(slot, self.vectors)):
+            loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
+            where = self._point(kernel.thread, turn, outer_start, depth_start)
+            values = [] if as_loaded else self._computed(kernel, loaded, *where)
+            for first in range(0, source.width, step):
+                index = self.layout.index(at_lane(outer, lane, first), at_lane(depth, lane, first))
+                vector = loaded[0] if as_loaded else pack(values[first : first + step])
+                kernel.store_lds(window, index, vector, step)
 
 
 @dataclass(frozen=True)

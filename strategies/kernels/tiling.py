@@ -111,9 +111,7 @@ class Tiling:
             sides = engine.left.outer, engine.right.outer, engine.left.depth
             for side, size in zip(sides, (rows, columns, depth), strict=True):
                 wanted &= side < max(2 * size, 2 * np.min(side) + 1, 17)
-            prefetches = range(
-                1, min(3 if "instruction" in knobs else 2, gpu.arch.max_prefetch) + 1
-            )
+            prefetches = (1, 2, 3) if "instruction" in knobs else (1, 2)
             knobs = cross(
                 keep(knobs, wanted), product(splits=splits, buffers=(1, 2), prefetch=prefetches)
             )

@@ -13,15 +13,20 @@ from tuner.compiler.llvm import gpu_machine, optimise
 from tuner.compiler.lowering import TRIPLES, lower
 from tuner.compiler.matrix_calls import matrix_function
 from tuner.compiler.repairs import with_known_range
+from tuner.compiler.transfer_calls import transfer_functions, with_independent_lds_reads
 
 # Version 5 loads from ROCm 5.7 on; LLVM's default, 6, needs ROCm 6.3.
 # A bare s_barrier does not wait for LDS stores, hence the fences. They are tagged as local so
-# that global loads may stay in flight.
+# that global loads may stay in flight. Mask 6 lets plain vector and scalar arithmetic cross.
 _LIBRARY = """
 define internal i32 @gfx_barrier() alwaysinline convergent {
   fence syncscope("workgroup") release, !mmra !1
   call void @llvm.amdgcn.s.barrier()
   fence syncscope("workgroup") acquire, !mmra !1
+  ret i32 0
+}
+define internal i32 @gfx_keep_order() alwaysinline convergent {
+  call void @llvm.amdgcn.sched.barrier(i32 6)
   ret i32 0
 }
 define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline convergent {
@@ -77,6 +82,7 @@ def assemble(kernel: Kernel, arch: Architecture) -> Binary:
     }
     body = with_known_range(lowered.body, "llvm.amdgcn.workgroup.id.x", kernel.workgroups)
     body = with_known_range(body, "llvm.amdgcn.workitem.id.x", kernel.threads)
+    body = with_independent_lds_reads(body)
     source = f"""
 @lds = internal addrspace(3) global [{kernel.lds_bytes} x i8] undef, align 16
 define protected amdgpu_kernel void @{kernel.name}({lowered.parameters}) #0
@@ -86,6 +92,7 @@ attributes #0 = {{ convergent {" ".join(f'"{k}"="{v}"' for k, v in attributes.it
 !2 = !{{i32 {kernel.threads}, i32 1, i32 1}}
 {lowered.declarations}
 {matrix_function(kernel.instruction)}
+{transfer_functions(body, arch)}
 {_LIBRARY}"""
     target = gpu_machine(TRIPLES[arch.vendor], arch.name)
     module = optimise(source, target)

@@ -13,12 +13,16 @@ from tuner.compiler.llvm import gpu_machine, optimise
 from tuner.compiler.lowering import TRIPLES, Lowered, lower
 from tuner.compiler.matrix_calls import matrix_function
 from tuner.compiler.repairs import replaced, with_known_range
+from tuner.compiler.transfer_calls import transfer_functions
 
 # LDS is dynamic because a static allocation ends at 48 KiB, below what any AMD chip has.
 _LIBRARY = """
 @lds = external addrspace(3) global [0 x i8], align 16
 define internal i32 @gfx_barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)
+  ret i32 0
+}
+define internal i32 @gfx_keep_order() alwaysinline {
   ret i32 0
 }
 define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline convergent {
@@ -61,6 +65,7 @@ define ptx_kernel void @{kernel.name}({lowered.parameters})
 {body}}}
 {lowered.declarations}
 {matrix_function(kernel.instruction)}
+{transfer_functions(body, arch)}
 {_LIBRARY}"""
     target = gpu_machine(TRIPLES[arch.vendor], arch.name, "+ptx80")
     return str(target.emit_assembly(optimise(source, target)))

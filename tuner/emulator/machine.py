@@ -25,6 +25,8 @@ _FAULTS = {
     8: ("divergence", "only some threads reach a barrier or a cross-lane operation"),
     9: ("misaligned", "a misaligned access at byte {address} of LDS"),
     10: ("emulation", "a work-item holds more than any GPU has registers for"),
+    11: ("out-of-bounds", "a load at byte {offset} of {buffer}, across the end of its range"),
+    12: ("missing-wait", "a load to LDS is still in flight at a barrier or at the end"),
 }
 _STATE_NUMBERS = "fault address thread workgroup stamp place mailbox lds_bytes buffer_count"
 _STATE_POINTERS = "lds writers readers buffers mailboxes frames spare"

@@ -117,6 +117,38 @@ fail:
   ret ptr %spare
 }
 
+; A buffer load reads zeros outside its descriptor's range. Chips differ on one across the end.
+@zeros = internal constant [16 x i8] zeroinitializer
+define ptr @cpu_buffer(ptr %state, i64 %base, i64 %wide_range, i32 %narrow_offset, i64 %bytes) {
+entry:
+  %range = and i64 %wide_range, 4294967295
+  %offset = zext i32 %narrow_offset to i64
+  %address = add i64 %base, %offset
+  %starts = icmp ult i64 %offset, %range
+  br i1 %starts, label %started, label %outside
+started:
+  %end = add i64 %offset, %bytes
+  %ends = icmp ule i64 %end, %range
+  br i1 %ends, label %inside, label %across
+inside:
+  %host = call ptr @cpu_global(ptr %state, i64 %address, i64 %bytes, i64 %bytes, i1 zeroext 0)
+  ret ptr %host
+outside:
+  ret ptr @zeros
+across:
+  %spare = call ptr @cpu_fault(ptr %state, i64 11, i64 %address)
+  ret ptr %spare
+}
+
+define void @cpu_require_landed(ptr %state, i1 zeroext %in_flight) {
+  br i1 %in_flight, label %fail, label %done
+fail:
+  %spare = call ptr @cpu_fault(ptr %state, i64 12, i64 0)
+  br label %done
+done:
+  ret void
+}
+
 ; Resumes each lane of a wave once. All must stop at the same place, which is returned.
 define internal i64 @advance(ptr %state, ptr %handles, i64 %first, i64 %end, i64 %epoch) {
 entry:

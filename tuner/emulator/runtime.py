@@ -3,7 +3,7 @@
 import threading
 from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, Literal
 
 import llvmlite.binding as llvm
 
@@ -11,15 +11,17 @@ from hwparams.matrix import MATRIX_INSTRUCTIONS, MatrixInstruction
 from tuner.compiler.llvm import host_machine, optimise
 
 LDS_ACCESS_BYTES = (2, 4, 8, 12, 16, 32)
+LOAD_TO_LDS_BYTES = (4, 16)
 AMD_MATRIX_INSTRUCTIONS = [row for row in MATRIX_INSTRUCTIONS.values() if "amdgcn" in row.intrinsic]
 MAILBOX_BYTES = 8192
 _compiling_runtime = threading.Lock()
 
 
-def _lds_access(size: int, writes: bool) -> str:
+def _lds_access(size: int, kind: Literal["read", "write", "land"]) -> str:
     """Checks an access against the stamps of the last writer and reader of every two bytes.
 
-    Bit 10 of a reader's stamp says that several threads read there in that epoch.
+    Bit 10 of a reader's stamp says that several threads read there in that epoch. A load that
+    lands in LDS sets it in the writer's, so that not even its own thread may come there.
     """
     stamps, flags = f"<{size // 2} x i32>", f"<{size // 2} x i1>"
 
@@ -35,12 +37,12 @@ def _lds_access(size: int, writes: bool) -> str:
   %{role}_distance = sub {stamps} %{role}_difference, splat (i32 1)
   %other_{role} = icmp ult {stamps} %{role}_distance, splat (i32 2047)"""
 
-    conflict, second_code, update = (
-        (any_of("other_reader"), 7, f"store {stamps} %me, ptr %writer_slot, align 4")
-        if writes
-        else (any_of("unwritten"), 6, f"store {stamps} %read_by, ptr %reader_slot, align 4")
-    )
-    name = f"cpu_lds_{'write' if writes else 'read'}{size}"
+    conflict, second_code, update = {
+        "read": (any_of("unwritten"), 6, f"store {stamps} %read_by, ptr %reader_slot, align 4"),
+        "write": (any_of("other_reader"), 7, f"store {stamps} %me, ptr %writer_slot, align 4"),
+        "land": (any_of("other_reader"), 7, f"store {stamps} %several, ptr %writer_slot, align 4"),
+    }[kind]
+    name = f"cpu_lds_{kind}{size}"
     return f"""
 define ptr @{name}(ptr %state, i64 %address, i64 %alignment) {{
 entry:
@@ -167,7 +169,8 @@ def runtime() -> tuple[Any, str]:
 @cache
 def _compiled_runtime() -> tuple[Any, str]:
     parts = [files(__package__).joinpath("runtime.ll").read_text()]
-    parts += [_lds_access(size, writes) for size in LDS_ACCESS_BYTES for writes in (False, True)]
+    parts += [_lds_access(size, kind) for size in LDS_ACCESS_BYTES for kind in ("read", "write")]
+    parts += [_lds_access(size, "land") for size in LOAD_TO_LDS_BYTES]
     parts += [_matrix(number, row) for number, row in enumerate(AMD_MATRIX_INSTRUCTIONS)]
     source = "\n".join(parts)
     engine, declarations = jit(source), []

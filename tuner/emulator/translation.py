@@ -13,11 +13,13 @@ import ml_dtypes
 from hwparams.architectures import Architecture
 from hwparams.dtypes import BFLOAT16, FLOAT16, LLVM_SCALAR_BYTES, ElementType
 from hwparams.matrix import MatrixInstruction
-from tuner.emulator.runtime import AMD_MATRIX_INSTRUCTIONS, LDS_ACCESS_BYTES
+from tuner.compiler.transfer_calls import WAIT_FOR_LOADS, descriptor_flags
+from tuner.emulator.runtime import AMD_MATRIX_INSTRUCTIONS, LDS_ACCESS_BYTES, LOAD_TO_LDS_BYTES
 from tuner.errors import TrialError
 
 MAX_FRAME_BYTES = 1 << 15
 MAX_ACCESS_BYTES = 64
+BUFFER_LOAD_BYTES = (1, 2, 4, 8, 16)
 _SMALLEST_NORMAL = "0x3810000000000000"
 """2^-126, as LLVM writes a float."""
 _CROSS_LANE, _BARE_BARRIER, _FENCED_BARRIER = 1, 2, 3
@@ -34,19 +36,33 @@ _PURE_INTRINSIC = re.compile(
 )
 _PROMISES = re.compile(
     r" (nuw|nsw|nusw|exact|disjoint|nneg|samesign|inbounds|noundef|tail|nnan|ninf|fast)(?= )"
+    r"| (nonnull|readonly|readnone|writeonly|align \d+)(?= )| (captures|dereferenceable)\([^)]*\)"
     r"| (range|nofpclass)\([^)]*\)|, !.*| #\d+$| *;.*"
 )
-_TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<scalar>i8|i16|i32|i64|half|float)>?"
+_TYPE = r"(?:<(?P<lanes>\d+) x )?(?P<scalar>i8|i16|i32|i64|half|bfloat|float)>?"
 _POINTER = r"ptr addrspace\((?P<space>[13])\) (?P<pointer>.+), align (?P<align>\d+)"
 _LOAD = re.compile(rf"(?P<result>%\S+) = load (?P<type>{_TYPE}), {_POINTER}")
 _STORE = re.compile(rf"store (?P<type>{_TYPE}) (?P<value>.+?), {_POINTER}")
-_CALL = re.compile(r"(?:(?P<result>%\S+) = )?call [^@%]+ @(?P<name>[\w.]+)\((?P<args>[^@]*)\)")
+_CALL = re.compile(
+    r"(?:(?P<result>%\S+) = )?call (?P<type>[^@%]+) @(?P<name>[\w.]+)\((?P<args>[^@]*)\)"
+)
 _DIVISION = re.compile(r"(%\S+) = ([su])(div|rem) (i(\d+)) (\S+), (\S+)")
+_DESCRIPTOR = "<2 x i64>"
+"""What stands for a buffer descriptor: its base and its range."""
 _BRANCH = re.compile(r"(br|switch) (i\d+) (\S+), (.*)")
 
 
 def _refuse(what: str) -> TrialError:
     return TrialError("emulation", f"the CPU cannot run {what}")
+
+
+def _size_bytes(type_: re.Match[str]) -> int:
+    scalar = BFLOAT16.llvm if type_["scalar"] == "bfloat" else type_["scalar"]
+    return int(type_["lanes"] or 1) * int(LLVM_SCALAR_BYTES[scalar])
+
+
+def _are_zero(arguments: list[str]) -> bool:
+    return all(argument.split()[1:] == ["0"] for argument in arguments)
 
 
 @dataclass(frozen=True)
@@ -98,6 +114,7 @@ class _Translator:
             condition = self.emit(f"freeze {match[2]} {match[3]}")
             self.lines.append(f"{match[1]} {match[2]} {condition}, {match[4]}")
         elif text == "ret void":
+            self.require_loads_landed()
             self.lines.append("br label %cpu.end")
         elif text.endswith(":"):
             self.block, self.released = text[:-1], False
@@ -120,7 +137,7 @@ class _Translator:
         self.lines.append(f"{result} = {sign}{op} {type_} {dividend}, {safe}")
 
     def access(self, match: re.Match[str]) -> None:
-        size = int(match["lanes"] or 1) * LLVM_SCALAR_BYTES[match["scalar"]]
+        size = _size_bytes(match)
         writes, in_lds = match.re is _STORE, match["space"] == "3"
         if size > MAX_ACCESS_BYTES or (in_lds and size not in LDS_ACCESS_BYTES):
             raise _refuse(f"an access of {size} bytes")
@@ -158,7 +175,18 @@ class _Translator:
             power = self.emit(f"call float @llvm.exp2.f32({args[0]})")
             is_subnormal = self.emit(f"fcmp olt float {power}, {_SMALLEST_NORMAL}")
             self.lines.append(f"{result} = select i1 {is_subnormal}, float 0.0, float {power}")
+        elif short.startswith("make.buffer.rsrc."):
+            self.descriptor(result, args)
+        elif short == "raw.ptr.buffer.load.lds":
+            self.load_to_lds(args)
+        elif short.startswith("raw.ptr.buffer.load."):
+            self.buffer_load(result, match["type"], args)
+        elif short == "s.waitcnt" and args == [f"i32 {WAIT_FOR_LOADS}"] and not self.arch.is_rdna:
+            self.lines.append("store i1 0, ptr %cpu.in_flight")
+        elif short == "readfirstlane.i32":
+            self.first_lane(result, args[0])
         elif short == "s.barrier":
+            self.require_loads_landed()
             if not self.addresses_only:
                 self.suspend(_FENCED_BARRIER if self.released else _BARE_BARRIER)
         elif short == "ds.bpermute":
@@ -171,8 +199,61 @@ class _Translator:
             self.lines.append(f"{result} = call float @llvm.vector.reduce.fadd.v2f32({addends})")
         elif short.startswith(("mfma", "wmma")):
             self.matrix(result, name, args)
-        elif name != "llvm.assume":
+        elif short not in ("llvm.assume", "sched.barrier"):
             raise _refuse(f"the intrinsic {name}")
+
+    def descriptor(self, result: str, args: list[str]) -> None:
+        base, stride, size, flags = args
+        if not _are_zero([stride]) or flags.split() != ["i32", str(descriptor_flags(self.arch))]:
+            raise _refuse(f"a buffer descriptor that is not of plain bytes on {self.arch.name}")
+        address = self.emit(f"ptrtoint {base} to i64")
+        with_base = self.emit(f"insertelement {_DESCRIPTOR} poison, i64 {address}, i32 0")
+        self.lines.append(f"{result} = insertelement {_DESCRIPTOR} {with_base}, {size}, i32 1")
+
+    def buffer_source(self, descriptor: str, offset: str, others: list[str], size: int) -> str:
+        """Where on the host a buffer load finds its bytes, or its zeros."""
+        if size not in BUFFER_LOAD_BYTES or not _are_zero(others):
+            raise _refuse("a buffer load of an odd size, or with a second offset or a cache policy")
+        fields = self.emit(f"freeze {descriptor}")
+        base, range_ = (
+            self.emit(f"extractelement {_DESCRIPTOR} {fields}, i32 {n}") for n in (0, 1)
+        )
+        place = f"i64 {base}, i64 {range_}, i32 {self.emit(f'freeze {offset}')}"
+        return self.emit(f"call ptr @cpu_buffer(ptr %cpu.state, {place}, i64 {size})")
+
+    def buffer_load(self, result: str, type_: str, args: list[str]) -> None:
+        if not (loaded := re.fullmatch(_TYPE, type_)):
+            raise _refuse(f"a buffer load of {type_}")
+        host = self.buffer_source(args[0], args[1], args[2:], _size_bytes(loaded))
+        self.lines.append(f"{result} = load {type_}, ptr {host}, align 1")
+
+    def load_to_lds(self, args: list[str]) -> None:
+        """The bytes are copied at once, but count as in flight until the thread waits."""
+        descriptor, pointer, size_argument, offset, *others = args
+        size = int(size_argument.split()[1])
+        if size not in LOAD_TO_LDS_BYTES or size > self.arch.load_to_lds_bytes:
+            raise _refuse(f"a load of {size} bytes to LDS as {self.arch.name}")
+        source = self.buffer_source(descriptor, offset, others, size)
+        self.lines.append("store i1 1, ptr %cpu.in_flight")
+        if self.addresses_only:
+            return
+        self.released = False
+        start = f"%cpu.start{len(self.lines)}"
+        self.first_lane(start, f"i32 {self.emit(f'ptrtoint {pointer} to i32')}")
+        own = self.emit(f"add i32 {start}, {self.emit(f'mul i32 %cpu.lane, {size}')}")
+        address = self.emit(f"freeze i64 {self.emit(f'zext i32 {own} to i64')}")
+        target = self.emit(
+            f"call ptr @cpu_lds_land{size}(ptr %cpu.state, i64 {address}, i64 {size})"
+        )
+        loaded = self.emit(f"load <{size} x i8>, ptr {source}, align 1")
+        self.lines.append(f"store <{size} x i8> {loaded}, ptr {target}, align 1")
+
+    def require_loads_landed(self) -> None:
+        in_flight = self.emit("load i1, ptr %cpu.in_flight")
+        self.lines.append(f"call void @cpu_require_landed(ptr %cpu.state, i1 zeroext {in_flight})")
+
+    def first_lane(self, result: str, value: str) -> None:
+        self.cross_lane(result, "permute", value, "i32", "i32 0, i32 0")
 
     def cross_lane(
         self, result: str, routine: str, posted: str, type_: str, collected: str
@@ -220,7 +301,7 @@ class _Translator:
             for number, row in enumerate(AMD_MATRIX_INSTRUCTIONS)
             if f"{name}.".startswith(f"{row.intrinsic}.") and self.arch.name in row.fma_per_cu_clock
         ]
-        if not rows or any(modifier.strip() != "i32 0" for modifier in args[3:]):
+        if not rows or not _are_zero(args[3:]):
             raise _refuse(f"the intrinsic {name} as {self.arch.name}")
         number, row = rows[0]
         flushes = self.arch.matrix_flushes_subnormals and row.operand_type in (FLOAT16, BFLOAT16)
@@ -263,6 +344,7 @@ def translate(llvm_ir: str, kernel: str, arch: Architecture, addresses_only: boo
     translator = _Translator(arch, addresses_only)
     for line in "\n".join(blocks).splitlines():
         text = re.sub(r"@lds\b", "inttoptr (i64 4294967296 to ptr)", _PROMISES.sub("", line))
+        text = text.replace("ptr addrspace(8)", _DESCRIPTOR)
         if text.strip():
             translator.line(text.strip())
     arguments = "\n".join(
@@ -272,6 +354,7 @@ def translate(llvm_ir: str, kernel: str, arch: Architecture, addresses_only: boo
     source = f"""
 define ptr @start(ptr %cpu.state, i64 %cpu.workgroup, i64 %cpu.workitem) presplitcoroutine {{
 cpu.entry:
+  %cpu.in_flight = alloca i1
   %cpu.id = call token @llvm.coro.id(i32 64, ptr null, ptr null, ptr null)
   %cpu.size = call i64 @llvm.coro.size.i64()
   %cpu.padded = add i64 %cpu.size, 63
@@ -291,6 +374,7 @@ cpu.begin:
   %cpu.started = icmp eq i8 %cpu.created, 0
   br i1 %cpu.started, label %cpu.prologue, label %cpu.exit
 cpu.prologue:
+  store i1 0, ptr %cpu.in_flight
   %cpu.place = getelementptr i64, ptr %cpu.state, i64 5
   %cpu.wide_lane = and i64 %cpu.workitem, {arch.wave_size - 1}
   %cpu.lane = trunc i64 %cpu.wide_lane to i32
