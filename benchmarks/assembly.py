@@ -1,5 +1,6 @@
 """Reads code objects with LLVM's own tools, as a judge that shares nothing with the compiler."""
 
+import math
 import re
 import shutil
 import subprocess
@@ -12,6 +13,8 @@ _LDS_STORE = re.compile(r"ds_(write|store)")
 _LDS_DRAINED = re.compile(
     r"s_waitcnt .*lgkmcnt\(0\)|s_wait_dscnt 0x0$|s_wait_\w+_dscnt 0x(\w*0)?0$"
 )
+_LOAD_TO_LDS = re.compile(r"buffer_load_.* lds$|global_load_lds")
+_LOADS_DRAINED = re.compile(r"s_waitcnt .*vmcnt\(0\)")
 _GLOBAL_LOAD = re.compile(r"(global|flat|buffer)_load_(\w+)")
 _MATRIX = ("v_mfma", "v_wmma")
 
@@ -42,17 +45,65 @@ def _loads_left(instruction: str) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
-class MainLoop:
-    matrix_instructions: int
-    other_vector_instructions: int
-    covered: int
-    """Matrix instructions that issue while global loads are in flight."""
-    load_widths: Counter[str]
-
-
 def _load_widths(instructions: list[str]) -> Counter[str]:
     return Counter(m[2] for text in instructions if (m := _GLOBAL_LOAD.match(text)))
+
+
+@dataclass(frozen=True)
+class MainLoop:
+    positions: list[int]
+    """In the kernel."""
+    instructions: list[str]
+
+    def count(self, *prefixes: str) -> int:
+        return sum(text.startswith(prefixes) for text in self.instructions)
+
+    @property
+    def matrix_instructions(self) -> int:
+        return self.count(*_MATRIX)
+
+    @property
+    def multiply_adds(self) -> int:
+        """Of a wave's matrix instructions."""
+        shapes = re.findall(r"v_(?:mfma|wmma)_\w+?_(\d+)x(\d+)x(\d+)", "\n".join(self.instructions))
+        return sum(math.prod(map(int, shape)) for shape in shapes)
+
+    @property
+    def other_vector_instructions(self) -> int:
+        return self.count("v_") - self.matrix_instructions
+
+    @property
+    def barriers(self) -> int:
+        """gfx12 takes two instructions for one."""
+        return self.count("s_barrier") - self.count("s_barrier_wait")
+
+    @property
+    def load_widths(self) -> Counter[str]:
+        return _load_widths(self.instructions)
+
+    @cached_property
+    def _loads_in_flight(self) -> list[int]:
+        """Global loads, as each instruction is reached once the loop is under way."""
+        counts, in_flight = [], 0
+        for text in self.instructions * 3:
+            counts.append(in_flight)
+            in_flight += bool(_GLOBAL_LOAD.match(text))
+            in_flight = in_flight if (left := _loads_left(text)) is None else min(in_flight, left)
+        return counts[-len(self.instructions) :]
+
+    def _with_loads_in_flight(self) -> list[str]:
+        pairs = zip(self.instructions, self._loads_in_flight, strict=True)
+        return [text for text, in_flight in pairs if in_flight]
+
+    @property
+    def covered(self) -> int:
+        """Matrix instructions that issue while global loads are in flight."""
+        return sum(text.startswith(_MATRIX) for text in self._with_loads_in_flight())
+
+    @property
+    def full_waits(self) -> int:
+        """Waits that let no global load stay in flight."""
+        return sum(_loads_left(text) == 0 for text in self._with_loads_in_flight())
 
 
 class Assembly:
@@ -83,9 +134,13 @@ class Assembly:
         return [n for n, text in enumerate(self.instructions) if text.startswith(prefixes)]
 
     def unguarded_barriers(self) -> int:
-        """Barriers that some path reaches from an LDS store without waiting for it."""
-        stores = [n for n, text in enumerate(self.instructions) if _LDS_STORE.match(text)]
-        return len(self._reachable(stores, _LDS_DRAINED) & set(self._positions("s_barrier")))
+        """Barriers that some path reaches from an LDS store, or from a load to LDS, without
+        waiting for it."""
+        reached = set[int]()
+        for write, wait in ((_LDS_STORE, _LDS_DRAINED), (_LOAD_TO_LDS, _LOADS_DRAINED)):
+            writes = [n for n, text in enumerate(self.instructions) if write.match(text)]
+            reached |= self._reachable(writes, wait)
+        return len(reached & set(self._positions("s_barrier")))
 
     def uses_scratch(self) -> bool:
         """Older chips spill with buffer stores, which no kernel uses for anything else."""
@@ -106,15 +161,5 @@ class Assembly:
         while grew:
             more = {n for n in ahead - behind if behind.intersection(self._successors(n))}
             behind, grew = behind | more, bool(more)
-        texts = [self.instructions[position] for position in sorted(behind)]
-        matrix = sum(text.startswith(_MATRIX) for text in texts)
-        in_flight = covered = 0
-        for lap in range(3):
-            for text in texts:
-                in_flight += bool(_GLOBAL_LOAD.match(text))
-                in_flight = (
-                    in_flight if (left := _loads_left(text)) is None else min(in_flight, left)
-                )
-                covered += lap == 2 and in_flight > 0 and text.startswith(_MATRIX)
-        others = sum(text.startswith("v_") for text in texts) - matrix
-        return MainLoop(matrix, others, covered, _load_widths(texts))
+        positions = sorted(behind)
+        return MainLoop(positions, [self.instructions[position] for position in positions])

@@ -220,11 +220,15 @@ class KernelBuilder:
     def _span(self, start: Value, width: int) -> list[Value]:
         return [tirx.Ramp(start, 1, int(width)) if width > 1 else start]
 
-    def _lds_span(self, window: Lds, index: Index, width: int) -> list[Value]:
+    def lds_address(self, window: Lds, index: Index, width: int) -> Value:
+        """In bytes, of a vector of `width` elements."""
         size_bytes = bytes_of(width, window.dtype)
         start = window.byte_offset + _byte_offset(index, window.dtype)
         assert start.is_multiple_of(size_bytes), "the compiler takes vectors to be aligned"
-        return self._span(self.integer(start), size_bytes)
+        return self.integer(start)
+
+    def _lds_span(self, window: Lds, index: Index, width: int) -> list[Value]:
+        return self._span(self.lds_address(window, index, width), bytes_of(width, window.dtype))
 
     def pointer(self, buffer: str) -> Value:
         return self._buffers[buffer].data
@@ -258,7 +262,7 @@ class KernelBuilder:
         self.call("gfx_wait_for_loads_to_lds")
 
     def keep_order(self) -> None:
-        """No memory or matrix instruction is moved across this point. Left alone, AMD's back end
+        """AMD's scheduler moves no instruction across this point. Left alone, it
         puts a load next to its use."""
         self.call("gfx_keep_order")
 

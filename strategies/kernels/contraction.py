@@ -17,7 +17,7 @@ from strategies.interface import Footprint
 from strategies.kernels.engine import Engine
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import elementwise_schedule, nest_footprint
-from strategies.kernels.staging import DirectStaging, Source, Staging
+from strategies.kernels.staging import DirectStaging, Source, Staging, StraightStaging
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.tasks.expression import Load, Op, added, find_in
 from strategies.tasks.index import ravel, volume
@@ -26,6 +26,10 @@ from strategies.tasks.task import Contraction, LoopNest, loaded_bytes, stored_by
 EXCHANGE_BYTES = 32 * 1024
 """LDS that the groups may take to add their sums, even where the tiles need less."""
 MAX_ALU_PER_MATRIX = 2
+MAX_PREFETCHING_SPLITS = 6
+MAX_PREFETCHED_BLOCKS = 18
+MIN_INTERLEAVED_STEPS = 4
+"""That loop prepares one step more than there are, which a short one cannot afford."""
 EARLY_FETCH_SUMS = 32
 """A thread that finishes no more sums than this loads its bias and residual at the start."""
 
@@ -38,6 +42,8 @@ class Pipeline:
     """With two copies of the tiles in LDS, a step needs one barrier instead of two."""
     prefetch: Count
     """Steps by which the loads run ahead."""
+    straight: int = 0
+    """Whether the loads go straight to LDS, with no stop in registers."""
 
 
 @dataclass(frozen=True)
@@ -53,9 +59,20 @@ class TiledContraction:
     def threads(self) -> Count:
         return self.engine.groups * self.engine.group_threads
 
+    @property
+    def is_interleaved(self) -> bool:
+        """Which of the main loops it has."""
+        return isinstance(self.engine, MatrixEngine) and bool(self.engine.interleaved)
+
     @cached_property
     def stagings(self) -> tuple[Staging, Staging]:
         (left, right), engine = self.sources, self.engine
+        if self.pipeline.straight:
+            assert isinstance(engine, MatrixEngine) and engine.interleaved
+            return (
+                StraightStaging.of(left, engine.left, self.threads, self.gpu.arch),
+                StraightStaging.of(right, engine.right, self.threads, self.gpu.arch),
+            )
         first = Staging(left, engine.left, self.threads)
         if isinstance(engine, MatrixEngine) and engine.direct:
             return first, DirectStaging(right, engine.right, self.threads, engine)
@@ -100,6 +117,18 @@ class TiledContraction:
         return ceil_div(self.engine.pieces, self.engine.groups) * self.engine.piece_width
 
     @property
+    def _waits_for_loads(self) -> Count:
+        """Whether loading more than a step ahead can help. Many splits bring many workgroups,
+        which hide each other's loads, and a large tile's products outlast a load."""
+        engine, pipeline = self.engine, self.pipeline
+        blocks = (
+            engine.blocks_down * engine.blocks_across if isinstance(engine, MatrixEngine) else 1
+        )
+        return (pipeline.splits <= MAX_PREFETCHING_SPLITS) & (
+            pipeline.prefetch * blocks <= MAX_PREFETCHED_BLOCKS
+        )
+
+    @property
     def is_sensible(self) -> Count:
         """Whether the choices fit together, and none of them is idle."""
         pipeline, (left, right) = self.pipeline, self.stagings
@@ -109,6 +138,8 @@ class TiledContraction:
             & right.fits
             & ((pipeline.splits - 1) * self.steps * self.step_depth < volume(self.body.depth))
             & (np.maximum(pipeline.buffers, pipeline.prefetch) <= self.steps)
+            & ((pipeline.prefetch == 1) | self._waits_for_loads)
+            & (self.steps >= (MIN_INTERLEAVED_STEPS if self.is_interleaved else 1))
             & ((pipeline.splits == 1) | (unsplit < 2 * self.gpu.compute_units))
         )
 
@@ -130,6 +161,10 @@ class TiledContraction:
         excess = np.maximum(staging - MAX_ALU_PER_MATRIX * cost.matrix_instructions, 0)
         crowded = (excess > 0) & (cost.matrix_instructions > 0)
         staging += excess * crowded * 8 * (1 - self.gpu.arch.matrix_overlap)
+        per_step = cost.other_instructions + staging + 6
+        if self.is_interleaved:
+            # One other instruction is issued while each matrix instruction runs.
+            per_step -= np.minimum(cost.matrix_instructions, per_step // 2)
         stored_size = np.where(whole, DTYPES[self.body.stores[0].dtype].bits / 8, 4)
         bytes_an_output = np.maximum(stored_size, 12 / engine.piece_width)
         operands = (source.value for source in self.sources)
@@ -142,7 +177,7 @@ class TiledContraction:
             multiply_adds=steps * cost.multiply_adds,
             other_instructions=40
             + 10 * (left.loads + right.loads)
-            + steps * (cost.other_instructions + staging + 6)
+            + steps * per_step
             + grouped * engine.pieces * engine.piece_width * 1.5
             + self.finished_sums * (2 + epilogue_loads + epilogue_ops),
             lds_traffic_bytes=steps

@@ -19,9 +19,10 @@ from strategies.kernels.builder import (
 from strategies.kernels.contraction import EARLY_FETCH_SUMS, TiledContraction
 from strategies.kernels.engine import piece_values
 from strategies.kernels.epilogue import Epilogue
+from strategies.kernels.main_loops import InterleavedLoop, PhasedLoop
 from strategies.kernels.nest import elementwise_schedule, nest_kernel
 from strategies.kernels.values import Vectors, lane_axis
-from strategies.tasks.expression import Accumulator, within
+from strategies.tasks.expression import Accumulator
 from strategies.tasks.index import Index, as_index, digits, ravel, unravel, volume
 from strategies.tasks.task import Buffer, Store, loaded_bytes
 
@@ -52,60 +53,29 @@ def _position(tiled: TiledContraction, kernel: KernelBuilder) -> tuple[Index, In
 class _Workgroup:
     def __init__(self, tiled: TiledContraction, kernel: KernelBuilder, parts: Buffer) -> None:
         self.tiled, self.kernel, self.engine = tiled, kernel, tiled.engine
-        self.split, batch, row_tile, column_tile = _position(tiled, kernel)
+        split, batch, row_tile, column_tile = _position(tiled, kernel)
         self.starts = row_tile * self.engine.left.outer, column_tile * self.engine.right.outer
-        self.group, self.member = divmod(kernel.thread, self.engine.group_threads)
         body = tiled.body
         in_batch = unravel(batch, body.batch)
-        self.stagings = [replace(s, source=s.source.at(in_batch)) for s in tiled.stagings]
+        stagings = [replace(s, source=s.source.at(in_batch)) for s in tiled.stagings]
+        form = InterleavedLoop if tiled.is_interleaved else PhasedLoop
+        self.loop = form(tiled, kernel, stagings, self.starts, split)
+        self.group, self.member = self.loop.group, self.loop.member
         if tiled.pipeline.splits > 1:
-            position = ravel(body.axes) + self.split * volume(body.axes)
+            position = ravel(body.axes) + split * volume(body.axes)
             body = body.with_stores([Store(parts.name, position, parts.dtype, Accumulator())])
         vectors = Vectors(kernel, lane_axis(self.engine.piece_width))
         self.epilogue = Epilogue(vectors, body, batch)
 
     def emit(self) -> None:
-        kernel, tiled, ahead = self.kernel, self.tiled, self.tiled.pipeline.prefetch
-        held = [[staging.allocate(kernel) for staging in self.stagings] for _ in range(ahead)]
-        for number in range(ahead):
-            self._fetch(held[number], as_index(number))
-        if tiled.finished_sums <= EARLY_FETCH_SUMS:
+        self.loop.start()
+        if self.tiled.finished_sums <= EARLY_FETCH_SUMS:
             for pieces in self._exchanges():
                 self._fetch_epilogue(pieces)
-        sums = self.engine.zeroed_sums(kernel)
-        # AMD waits for loads by counting them, and across a branch LLVM would wait for them all.
-        laps, rest = divmod(tiled.steps, ahead)
-        with kernel.loop("step", laps) as lap:
-            for turn in range(ahead):
-                self._step(lap * ahead + turn, held[turn], sums)
-        for turn in range(rest):
-            self._step(as_index(laps * ahead + turn), held[turn], sums)
+        sums = self.engine.zeroed_sums(self.kernel)
+        self.loop.run(sums)
         for pieces in self._exchanges():
             self._finish(pieces, sums)
-
-    def _depth_start(self, step: Index) -> Index:
-        steps = int(self.tiled.steps)
-        return (self.split * steps + step.clamp(steps)) * int(self.tiled.step_depth)
-
-    def _fetch(self, held: list[Registers], step: Index) -> None:
-        for staging, registers, start in zip(self.stagings, held, self.starts, strict=True):
-            staging.fetch(registers, start, self._depth_start(step), within(step, self.tiled.steps))
-
-    def _step(self, step: Index, held: list[Registers], sums: Registers) -> None:
-        kernel, engine, tiled = self.kernel, self.engine, self.tiled
-        start = step % tiled.pipeline.buffers * tiled.tile_bytes
-        windows = Lds(engine.left.dtype, start), Lds(engine.right.dtype, start + engine.left.bytes)
-        if tiled.pipeline.buffers == 1 and tiled.steps > 1:
-            kernel.barrier()
-        tiles = [
-            self.stagings[side].commit(held[side], windows[side], start, self._depth_start(step))
-            for side, start in enumerate(self.starts)
-        ]
-        kernel.barrier()
-        later = step + tiled.pipeline.prefetch
-        if later.low < tiled.steps:
-            self._fetch(held, later)
-        engine.multiply(sums, self.group, self.member, *tiles)
 
     def _exchanges(self) -> list[range]:
         """The pieces, in portions that fit in LDS."""

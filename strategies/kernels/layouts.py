@@ -6,7 +6,7 @@ from typing import Protocol
 
 from hwparams.occupancy import Count
 from strategies.tasks.dtypes import bytes_of, count_in
-from strategies.tasks.index import Index
+from strategies.tasks.index import Index, digits
 
 CHUNK_BYTES = 16
 WORD_BYTES = 4
@@ -86,12 +86,23 @@ class SwizzledLines(_Tile):
     read_together: int
     """Neighbouring chunks of a line that the lanes of one cycle read."""
     line_of: Callable[[Index], Index] = lambda outer: outer
+    outer_of: Callable[[Index], Index] = lambda line: line
+    """The inverse of `line_of`."""
+
+    def _swizzle(self, line: Index) -> Index:
+        """What the numbers of a line's chunks are XORed with."""
+        span = min(int(self.depth) // self.chunk, self.bank_chunks)
+        turn = line // (self.bank_chunks // span) % max(span // self.read_together, 1)
+        return turn * self.read_together
 
     def index(self, outer: Index, depth: Index) -> Index:
         line, chunks = self.line_of(outer), int(self.depth) // self.chunk
         chunk, within_chunk = divmod(depth, self.chunk)
-        span = min(chunks, self.bank_chunks)
-        turn = line // (self.bank_chunks // span) % max(span // self.read_together, 1)
         # Only what is constant stays outside the XOR: LLVM would recompute a sum at each use.
-        start = (line - line.offset) * chunks + turn * self.read_together
+        start = (line - line.offset) * chunks + self._swizzle(line)
         return ((start ^ chunk) + line.offset * chunks) * self.chunk + within_chunk
+
+    def element_at(self, index: Index) -> tuple[Index, Index]:
+        """The inverse of `index`."""
+        line, stored, within_chunk = digits(index, (0, self.depth // self.chunk, self.chunk))
+        return self.outer_of(line), (stored ^ self._swizzle(line)) * self.chunk + within_chunk

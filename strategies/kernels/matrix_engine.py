@@ -5,8 +5,9 @@ a lane ends up with are neighbours in memory. Any order of the depth will do as 
 sides share it, so a lane reads 16 bytes at a time and feeds several instructions from them.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 from tvm import tirx
@@ -21,6 +22,23 @@ from strategies.kernels.layouts import CHUNK_BYTES, WORD_BYTES, SwizzledLines
 from strategies.tasks.index import Index, digits
 
 MAX_SUMS = 128
+LEFT, RIGHT = 0, 1
+
+
+class Operand(NamedTuple):
+    """What a wave reads of one block of a tile, for one slice of the depth."""
+
+    side: int
+    slice: int
+    block: int
+
+
+class Product(NamedTuple):
+    """One call of the matrix instruction. A slice takes one for each turn."""
+
+    rows: Operand
+    columns: Operand
+    turn: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +53,8 @@ class MatrixEngine:
     slices: Count
     direct: int = 0
     """Whether each lane loads its share of the right operand itself, with no stop in LDS."""
+    interleaved: int = 0
+    """Whether the main loop takes `products` one by one, in place of `multiply`."""
 
     @property
     def row(self) -> MatrixInstruction:
@@ -50,12 +70,33 @@ class MatrixEngine:
         return int(self.row.operand_type.count_in(CHUNK_BYTES))
 
     @property
+    def _reads_by_wave(self) -> bool:
+        """Whether one instruction deals a call's operand out to the lanes, as the bench's
+        `ldmatrix` does. AMD's lanes need no such help: their own chunks are the operand."""
+        return bool(self.interleaved) and not self.row.lines_first
+
+    @property
     def _lane_depth(self) -> int:
-        return max(self.row.width, self._chunk)
+        return self.row.width if self._reads_by_wave else max(self.row.width, self._chunk)
+
+    @property
+    def _turns(self) -> int:
+        return self._lane_depth // self.row.width
 
     @property
     def slice_depth(self) -> int:
-        return self._lane_depth // self.row.width * self.row.depth
+        return self._turns * self.row.depth
+
+    @property
+    def call_words(self) -> int:
+        """That a lane holds of each operand of a product."""
+        return (
+            int(self.row.operand_type.bytes_of(self.row.fragments * self.row.width)) // WORD_BYTES
+        )
+
+    @property
+    def slice_products(self) -> Count:
+        return self.blocks_down * self.blocks_across * self._turns
 
     @property
     def _lane_columns(self) -> Count:
@@ -79,7 +120,7 @@ class MatrixEngine:
             outer=blocks * self.block,
             depth=self.groups * self.slices * self.slice_depth,
             bank_chunks=self.arch.lds_bytes_per_clock // CHUNK_BYTES,
-            read_together=1 if self.row.lines_first else self.row.parts,
+            read_together=1 if self.row.lines_first or self._reads_by_wave else self.row.parts,
         )
 
     @property
@@ -88,7 +129,8 @@ class MatrixEngine:
 
     @property
     def right(self) -> SwizzledLines:
-        return replace(self._tile(self.waves_across * self.blocks_across), line_of=self._line_of)
+        tile = self._tile(self.waves_across * self.blocks_across)
+        return replace(tile, line_of=self._line_of, outer_of=self._column_of)
 
     def _line_of(self, column: Index) -> Index:
         """Where a column must lie for its sums to end up where `place` says."""
@@ -163,12 +205,12 @@ class MatrixEngine:
     @property
     def cost(self) -> StepCost:
         row = self.row
-        blocks = self.blocks_down * self.blocks_across
         blocks_in_lds = self.blocks_down if self.direct else self.blocks_down + self.blocks_across
-        reads = blocks_in_lds * row.fragments * self._lane_chunks
+        block_reads = self._turns * self.call_words * WORD_BYTES // CHUNK_BYTES
+        reads = blocks_in_lds * block_reads
         held_chunks = reads + self.right_chunks if self.direct else reads
         products = self.left.outer * self.right.outer * self.left.depth
-        calls = blocks * row.fragments * self._lane_depth // row.width
+        calls = self.slice_products * row.fragments
         return StepCost(
             registers=self.pieces * self.piece_width + held_chunks * (CHUNK_BYTES // WORD_BYTES),
             multiply_adds=0,
@@ -178,69 +220,102 @@ class MatrixEngine:
             matrix_cycles=products / row.fma_per_cu_clock.get(self.arch.name, 1),
         )
 
-    def _read(
-        self, kernel: KernelBuilder, window: Lds, line: Index, blocks: int, depth: Index
+    def read(
+        self, kernel: KernelBuilder, window: Lds, group: Index, member: Index, operand: Operand
     ) -> list[Value]:
-        """A lane's chunks of one slice."""
-        layout = self.left
+        """A lane's words for each turn."""
+        *starts, line, part = self._wave(member)
+        first_line, layout = starts[operand.side] + operand.block * self.block, self.left
+        if self._reads_by_wave:
+            depth = self._depth(group, Index(), operand.slice)
+            return [self._read_by_wave(kernel, window, first_line, depth, operand.side)]
+        depth = self._depth(group, part, operand.slice)
         places = (
-            layout.index(line + fragment * self.row.size, depth + chunk * layout.chunk)
-            for fragment, chunk in np.ndindex(blocks * self.row.fragments, self._lane_chunks)
+            layout.index(first_line + line + fragment * self.row.size, depth + n * layout.chunk)
+            for fragment, n in np.ndindex(self.row.fragments, self._lane_chunks)
         )
         loaded = (kernel.load_lds(window, place, layout.chunk) for place in places)
-        return [kernel.bind(tirx.reinterpret("uint32x4", chunk)) for chunk in loaded]
+        return self._by_turn(kernel, [kernel.bind(tirx.reinterpret("uint32x4", x)) for x in loaded])
 
-    def _operands(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[list[Value]]:
-        """For each block, a lane's words for each instruction of a slice."""
-        row = self.row
+    def _read_by_wave(
+        self, kernel: KernelBuilder, window: Lds, first_line: Index, depth: Index, side: int
+    ) -> Value:
+        """The lanes name 32 chunks, and each gets a word out of every eight of them. Their order
+        is such that the words come in the registers that the instruction wants them in."""
+        layout = self.left
+        major, minor, line = digits(kernel.thread % self.row.wave_size, (0, 2, self.row.size))
+        fragment, chunk = (minor, major) if side == LEFT else (major, minor)
+        line += first_line + fragment * self.row.size
+        place = layout.index(line, depth + chunk * layout.chunk)
+        address = kernel.lds_address(window, place, layout.chunk)
+        words = unpack(kernel.bind(tirx.call_extern("uint32x4", "gfx_read_by_wave", address)), 4)
+        return kernel.bind(pack(words[0::2] + words[1::2] if side == LEFT else words))
+
+    def _by_turn(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[Value]:
+        """A lane's words for each turn, from its chunks of one operand."""
         words = [word for chunk in chunks for word in unpack(chunk, 4)]
-        shape = (
-            -1,
-            row.fragments,
-            self._lane_depth // row.width,
-            row.operand_type.bytes_of(row.width) // WORD_BYTES,
-        )
+        numbers = np.arange(len(words)).reshape(self.row.fragments, self._turns, -1).swapaxes(0, 1)
+        return [kernel.bind(pack([words[n] for n in turn.ravel()])) for turn in numbers]
+
+    def products(self) -> list[Product]:
+        """Of a step. Row by row, so that a block of rows is soon done with."""
+        shape = self.slices, self.blocks_down, self._turns, self.blocks_across
         return [
-            [kernel.bind(pack([words[n] for n in turn.ravel()])) for turn in block]
-            for block in np.arange(len(words)).reshape(shape).swapaxes(1, 2)
+            Product(Operand(LEFT, number, down), Operand(RIGHT, number, across), turn)
+            for number, down, turn, across in np.ndindex(shape)
         ]
+
+    def add_product(
+        self, sums: Registers, product: Product, operands: Mapping[Operand, list[Value]]
+    ) -> None:
+        rows, columns, turn = product
+        at = rows.block * self.blocks_across + columns.block
+        arguments = operands[columns][turn], operands[rows][turn], sums[at]
+        sums.kernel.use(self.row)
+        sums[at] = tirx.call_extern(sums[at].ty, "gfx_matrix", *arguments)
 
     def multiply(
         self, sums: Registers, group: Index, member: Index, left: Staged, right: Staged
     ) -> None:
         kernel = sums.kernel
-        first_row, first_column, line, part = self._wave(member)
-        kernel.use(self.row)
 
-        def operands(tile: Staged, first: Index, blocks: int, number: int) -> list[list[Value]]:
+        def words(tile: Staged, operand: Operand) -> list[Value]:
             if isinstance(tile, Lds):
-                depth = self._depth(group, part, number)
-                return self._operands(kernel, self._read(kernel, tile, first + line, blocks, depth))
-            count = len(tile) // self.slices
-            return self._operands(kernel, tile[number * count : (number + 1) * count])
+                return self.read(kernel, tile, group, member, operand)
+            count = self.row.fragments * self._lane_chunks
+            first = (operand.slice * self.blocks_across + operand.block) * count
+            return self._by_turn(kernel, tile[first : first + count])
 
+        products = self.products()
         for number in range(self.slices):
-            rows = operands(left, first_row, self.blocks_down, number)
-            columns = operands(right, first_column, self.blocks_across, number)
-            # Instruction by instruction, so that no block waits for its own last result.
-            for turn, down, across in np.ndindex(len(rows[0]), len(rows), len(columns)):
-                at = down * self.blocks_across + across
-                arguments = columns[across][turn], rows[down][turn], sums[at]
-                sums[at] = tirx.call_extern(sums[at].ty, "gfx_matrix", *arguments)
+            rows = [Operand(LEFT, number, block) for block in range(self.blocks_down)]
+            columns = [Operand(RIGHT, number, block) for block in range(self.blocks_across)]
+            operands = {operand: words(left, operand) for operand in rows}
+            operands |= {operand: words(right, operand) for operand in columns}
+            in_slice = [call for call in products if call.rows.slice == number]
+            # Turn by turn, so that no block waits for its own last result.
+            for call in sorted(in_slice, key=lambda call: call.turn):
+                self.add_product(sums, call, operands)
 
 
 def matrix_tiles(arch: Architecture, dtype: str) -> list[Knobs]:
-    tiles = product(
+    waves = {"waves_down": (1, 2, 4), "waves_across": (1, 2, 4, 8)}
+    phased = product(
         blocks_down=(1, 2, 3, 4, 7),
         blocks_across=(1, 2, 3, 4),
-        waves_down=(1, 2, 4),
-        waves_across=(1, 2, 4, 8),
+        **waves,
         groups=(1, 2, 4, 8),
         slices=(1, 2, 4),
     )
-    spaces: list[Knobs] = []
-    for row in instructions_of(arch, dtype):
-        engine = MatrixEngine(arch, row.name, **tiles)
-        sums_fit = engine.pieces * engine.piece_width <= MAX_SUMS
-        spaces.append(keep(tiles, sums_fit) | {"instruction": row.name})
+    interleaved = product(
+        blocks_down=(2, 3, 4, 7, 8), blocks_across=(2, 3, 4), **waves, groups=(1, 2), slices=(2, 4)
+    )
+    rows, spaces = instructions_of(arch, dtype), list[Knobs]()
+    best_rate = max((row.fma_per_cu_clock[arch.name] for row in rows), default=0)
+    for row in rows:
+        is_fastest = row.fma_per_cu_clock[arch.name] == best_rate
+        for tiles in (phased, interleaved | {"interleaved": 1}) if is_fastest else (phased,):
+            engine = MatrixEngine(arch, row.name, **tiles)
+            sums_fit = engine.pieces * engine.piece_width <= MAX_SUMS
+            spaces.append(keep(tiles, sums_fit) | {"instruction": row.name})
     return spaces

@@ -1,4 +1,4 @@
-"""Moves an operand's tiles from global memory, through registers, to the engine."""
+"""Moves an operand's tiles from global memory to the engine: through registers, LDS or both."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,6 +6,7 @@ from functools import cached_property
 
 from tvm import tirx
 
+from hwparams.architectures import Architecture
 from hwparams.occupancy import Count, ceil_div
 from strategies.kernels.builder import (
     KernelBuilder,
@@ -17,18 +18,25 @@ from strategies.kernels.builder import (
     vector_type,
 )
 from strategies.kernels.engine import Staged
-from strategies.kernels.layouts import Layout
+from strategies.kernels.layouts import Layout, SwizzledLines
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
-from strategies.kernels.transfers import held_as, load_vector
-from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
+from strategies.kernels.transfers import held_as, load_to_lds, load_vector
+from strategies.kernels.values import (
+    VECTOR_BYTES,
+    Vectors,
+    at_lane,
+    lane_axis,
+    narrow,
+    nearest_inside,
+    widen,
+)
 from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import (
     TRUE,
     Load,
     Op,
     Within,
-    both,
     is_zero_with_its_loads,
     largest_load,
     only_where,
@@ -48,6 +56,7 @@ class Source:
     counts: Node = TRUE
     """A condition on the depth, the same for all of a 32-bit word. Where it fails, an element is
     loaded and then cleared. Unlike a load's guard, it may change within a vector."""
+    max_vector_bytes: int = VECTOR_BYTES
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -72,7 +81,8 @@ class Source:
         return len(self.value.find(Op)) + len(self.value.find(Load)) - len(self.loads) + 1
 
     def _runs_of(self, load: Load) -> tuple[int, int]:
-        return widest_run(load, self.depth), widest_run(load, self.outer)
+        limit = self.max_vector_bytes
+        return widest_run(load, self.depth, limit), widest_run(load, self.outer, limit)
 
     @cached_property
     def _runs(self) -> tuple[int, int]:
@@ -195,6 +205,12 @@ class Staging:
         point = unravel(outer, source.outer) | unravel(depth, source.depth)
         return point, within(depth, volume(source.depth))
 
+    def _loads(
+        self, thread: Index, turn: int, outer_start: Index, depth_start: Index
+    ) -> list[Load]:
+        point, in_depth = self._point(thread, turn, outer_start, depth_start)
+        return [substitute(load, point).only_if(in_depth) for load in self.source.loads]
+
     def allocate(self, kernel: KernelBuilder) -> Registers:
         held_type = vector_type(*held_as(self.source.vector_bytes))
         return kernel.registers("staged", self.loads, held_type)
@@ -212,12 +228,10 @@ class Staging:
         self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node, turn: int
     ) -> None:
         """The part of `fetch` that is for one of a thread's vectors."""
-        kernel, source = held.kernel, self.source
-        vectors = Vectors(kernel, lane_axis(source.width))
-        point, in_depth = self._point(kernel.thread, turn, outer_start, depth_start)
-        for register, load in enumerate(source.loads, turn * len(source.loads)):
-            load = substitute(load, point).only_if(both(in_depth, wanted))
-            held[register] = load_vector(vectors, load)
+        vectors = Vectors(held.kernel, lane_axis(self.source.width))
+        loads = self._loads(held.kernel.thread, turn, outer_start, depth_start)
+        for register, load in enumerate(loads, turn * len(loads)):
+            held[register] = load_vector(vectors, load.only_if(wanted))
 
     def _clear_surplus(self, held: Registers, depth_start: Index, turn: int) -> None:
         """Zeroes what `fetch` loaded but does not count."""
@@ -313,3 +327,58 @@ class DirectStaging(Staging):
         self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
     ) -> Staged:
         return [held.kernel.bind(held[turn]) for turn in range(self.turns)]
+
+
+@dataclass(frozen=True)
+class StraightStaging(Staging):
+    """Loads that go to LDS with no stop in registers.
+
+    The lanes' vectors land one after the other, so each lane loads whatever belongs at its place.
+    """
+
+    layout: SwizzledLines
+    load_bytes: int
+
+    @staticmethod
+    def of(
+        source: Source, layout: SwizzledLines, threads: Count, arch: Architecture
+    ) -> "StraightStaging":
+        size = arch.load_to_lds_bytes
+        return StraightStaging(replace(source, max_vector_bytes=size), layout, threads, size)
+
+    @property
+    def fits(self) -> Count:
+        source = self.source
+        is_whole = source.vector_bytes == self.load_bytes and source.counts == TRUE
+        can_copy = self.is_plain_copy and source.along_depth and is_whole
+        return can_copy & (self.vectors % self.threads == 0)
+
+    @property
+    def lds_traffic_bytes(self) -> Count:
+        return self.lds_bytes
+
+    @property
+    def registers(self) -> Count:
+        return 0
+
+    def _place(self, thread: Index, turn: int, repeat_last: bool = False) -> tuple[Index, Index]:
+        width = self.source.width
+        outer, depth = self.layout.element_at((thread + turn * int(self.threads)) * width)
+        return outer, depth + lane_axis(width).index
+
+    def send_turn(
+        self,
+        kernel: KernelBuilder,
+        window: Lds,
+        outer_start: Index,
+        depth_start: Index,
+        wanted: Node,
+        turn: int,
+    ) -> None:
+        """Starts the load of one of a thread's vectors. It does the work of `fetch_turn` and of
+        `commit_turn`."""
+        assert self.fits, "only whole vectors that need no work can go straight to LDS"
+        (load,) = self._loads(kernel.thread, turn, outer_start, depth_start)
+        start = window.byte_offset + turn * kernel.threads * self.load_bytes
+        vectors = Vectors(kernel, lane_axis(self.source.width))
+        load_to_lds(vectors, load.only_if(wanted), replace(window, byte_offset=start))

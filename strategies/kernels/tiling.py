@@ -51,6 +51,17 @@ def engine_of(arch: Architecture, knobs: Knobs) -> Engine:
     return VectorEngine(**{field.name: knobs[field.name] for field in fields(VectorEngine)})
 
 
+def _pipelines(arch: Architecture, tiles: Knobs, splits: Sequence[int]) -> Iterator[Knobs]:
+    """Those that go with a family of tiles."""
+    if "interleaved" not in tiles:
+        prefetches = (1, 2, 3) if "instruction" in tiles else (1, 2)
+        yield product(splits=splits, buffers=(1, 2), prefetch=prefetches)
+        return
+    yield product(splits=splits, buffers=(1, 2), prefetch=(1,))
+    if arch.load_to_lds_bytes:
+        yield product(splits=splits, buffers=(2,), prefetch=(1,)) | {"straight": 1}
+
+
 @dataclass(frozen=True)
 class Tiling:
     """The ways to tile one contraction."""
@@ -94,7 +105,7 @@ class Tiling:
         engine = engine_of(gpu.arch, knobs)
         left = Source(self.body.left, self.body.rows, self.body.depth, self.left_counts)
         sources = left, self._right(engine)[0]
-        pipeline = Pipeline(knobs["splits"], knobs["buffers"], knobs["prefetch"])
+        pipeline = Pipeline(**{f.name: knobs[f.name] for f in fields(Pipeline) if f.name in knobs})
         return TiledContraction(self.body, sources, gpu, engine, pipeline)
 
     def program(self, name: str, gpu: Gpu, knobs: Knobs, buffers: Mapping[str, Buffer]) -> Program:
@@ -111,14 +122,13 @@ class Tiling:
             sides = engine.left.outer, engine.right.outer, engine.left.depth
             for side, size in zip(sides, (rows, columns, depth), strict=True):
                 wanted &= side < max(2 * size, 2 * np.min(side) + 1, 17)
-            prefetches = (1, 2, 3) if "instruction" in knobs else (1, 2)
-            knobs = cross(
-                keep(knobs, wanted), product(splits=splits, buffers=(1, 2), prefetch=prefetches)
-            )
-            knobs = keep(knobs, self.tiled(gpu, knobs).is_sensible)
-            yield knobs
-            if "instruction" in knobs and self.packs_right:
-                yield keep(knobs, knobs["waves_down"] <= MAX_WAVES_LOADING_ALIKE) | {"direct": 1}
+            for pipelines in _pipelines(gpu.arch, knobs, splits):
+                family = cross(keep(knobs, wanted), pipelines)
+                family = keep(family, self.tiled(gpu, family).is_sensible)
+                yield family
+                if "instruction" in knobs and "interleaved" not in knobs and self.packs_right:
+                    few_load_alike = family["waves_down"] <= MAX_WAVES_LOADING_ALIKE
+                    yield keep(family, few_load_alike) | {"direct": 1}
 
 
 def direct_strategy(name: str, tiles: Tiles) -> Strategy:

@@ -17,7 +17,7 @@ from tuner.compiler.transfer_calls import transfer_functions, with_independent_l
 
 # Version 5 loads from ROCm 5.7 on; LLVM's default, 6, needs ROCm 6.3.
 # A bare s_barrier does not wait for LDS stores, hence the fences. They are tagged as local so
-# that global loads may stay in flight. Mask 6 lets plain vector and scalar arithmetic cross.
+# that global loads may stay in flight.
 _LIBRARY = """
 define internal i32 @gfx_barrier() alwaysinline convergent {
   fence syncscope("workgroup") release, !mmra !1
@@ -26,7 +26,7 @@ define internal i32 @gfx_barrier() alwaysinline convergent {
   ret i32 0
 }
 define internal i32 @gfx_keep_order() alwaysinline convergent {
-  call void @llvm.amdgcn.sched.barrier(i32 6)
+  call void @llvm.amdgcn.sched.barrier(i32 0)
   ret i32 0
 }
 define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline convergent {

@@ -42,6 +42,20 @@ define internal i32 @gfx_wait_for_loads_to_lds() alwaysinline {
   call void @llvm.nvvm.cp.async.wait.all()
   ret i32 0
 }
+define internal <4 x i32> @gfx_read_by_wave(i32 %address) alwaysinline convergent {
+  %chunk = getelementptr i8, ptr addrspace(3) @lds, i32 %address
+  %read = call {i32, i32, i32, i32} @llvm.nvvm.ldmatrix.sync.aligned.m8n8.x4.b16(
+      ptr addrspace(3) %chunk)
+  %word0 = extractvalue {i32, i32, i32, i32} %read, 0
+  %word1 = extractvalue {i32, i32, i32, i32} %read, 1
+  %word2 = extractvalue {i32, i32, i32, i32} %read, 2
+  %word3 = extractvalue {i32, i32, i32, i32} %read, 3
+  %one = insertelement <4 x i32> poison, i32 %word0, i32 0
+  %two = insertelement <4 x i32> %one, i32 %word1, i32 1
+  %three = insertelement <4 x i32> %two, i32 %word2, i32 2
+  %four = insertelement <4 x i32> %three, i32 %word3, i32 3
+  ret <4 x i32> %four
+}
 """
 _NVIDIA_SOURCE = """
   %wanted = and i1 %all_want, %this_wants
