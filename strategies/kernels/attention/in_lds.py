@@ -20,11 +20,14 @@ from strategies.kernels.builder import KernelBuilder, Lds, Registers, Value, pac
 from strategies.kernels.engine import Engine, piece_values
 from strategies.kernels.functions import exp, max_dropping_nan, number
 from strategies.kernels.matrix_engine import MatrixEngine
-from strategies.kernels.staging import Source, Staging
+from strategies.kernels.staging import Staging
 from strategies.kernels.teams import Teams
+from strategies.kernels.transposing import staging_for
 from strategies.kernels.values import narrow
 from strategies.kernels.vector_engine import VectorEngine
+from strategies.tasks.expression import TRUE
 from strategies.tasks.index import Index, as_index, volume
+from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Task
 
 QUAD = 4
@@ -74,14 +77,11 @@ class InLds:
     @cached_property
     def stagings(self) -> list[Staging]:
         """Of the queries, the keys and the values."""
-        scores, mix, (first, second) = self.walk.body.scores, self.walk.body.mix, self.engines
-        return [
-            Staging(Source(scores.left, scores.rows, scores.depth), first.left, self.threads),
-            Staging(
-                Source(scores.right, (scores.column,), scores.depth), first.right, self.threads
-            ),
-            Staging(Source(mix.right, (mix.column,), mix.depth), second.right, self.threads),
-        ]
+        scoring, mixing = self.engines
+        layouts = scoring.left, scoring.right, mixing.right
+        staging = staging_for if "instruction" in self.knobs else Staging
+        sides = zip(self.walk.sources, layouts, strict=True)
+        return [staging(source, layout, self.threads) for source, layout in sides]
 
     @property
     def score_pitch(self) -> Count:
@@ -117,7 +117,9 @@ class InLds:
         def total(name: str, *parts: object) -> Count:
             return sum(getattr(part, name) for part in parts)
 
-        per_block = total("other_instructions", *costs) + total("instructions", *walked)
+        sums = self.engines[1].pieces * self.engines[1].piece_width
+        softmax = 80 + (20 + walk.mask_instructions) * scores / self.threads + sums
+        per_block = total("other_instructions", *costs) + total("instructions", *walked) + softmax
         return Footprint(
             workgroups=walk.workgroups,
             threads=self.threads,
@@ -125,9 +127,7 @@ class InLds:
             registers=30 + total("registers", *costs, *walked),
             vector_bytes=16,
             multiply_adds=blocks * total("multiply_adds", *costs),
-            other_instructions=100
-            + queries.instructions
-            + blocks * (per_block + 60 + (14 + walk.mask_instructions) * scores / self.threads),
+            other_instructions=100 + queries.instructions + blocks * per_block,
             lds_traffic_bytes=blocks * (total("lds_traffic_bytes", *costs, *walked) + 12 * scores),
             cache_traffic_bytes=2 * queries.loaded_bytes
             + blocks * (total("loaded_bytes", *walked) + walk.mask_bytes),
@@ -207,9 +207,9 @@ class _Workgroup:
         queries, keys, values = self.stagings
         held_queries, held_keys, held_values = (s.allocate(kernel) for s in self.stagings)
 
-        def fetch(start: Index) -> None:
-            keys.fetch(held_keys, start, Index())
-            values.fetch(held_values, Index(), start)
+        def fetch(start: Index, wanted: Node = TRUE) -> None:
+            keys.fetch(held_keys, start, Index(), wanted)
+            values.fetch(held_values, Index(), start, wanted)
 
         queries.fetch(held_queries, walker.first_query, Index())
         fetch(walker.find_blocks())
@@ -221,7 +221,7 @@ class _Workgroup:
             keys.commit(held_keys, self.keys, start, Index())
             values.commit(held_values, self.values, Index(), start)
             kernel.barrier()
-            walker.with_next_block(turn, fetch)
+            walker.fetch_next(turn, fetch)
             self._multiply_keys()
             kernel.barrier()
             self._publish([self._softmax(start, running)])

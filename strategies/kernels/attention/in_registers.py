@@ -6,6 +6,7 @@ values pass through LDS, and the lanes that share a query exchange nothing but i
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -28,14 +29,16 @@ from strategies.kernels.builder import (
     pack,
     unpack,
 )
-from strategies.kernels.engine import Staged, piece_values
+from strategies.kernels.engine import piece_values
 from strategies.kernels.functions import fast_exp2, max_dropping_nan, number, select
-from strategies.kernels.matrix_engine import MatrixEngine
-from strategies.kernels.staging import Source, Staging
+from strategies.kernels.matrix_engine import LEFT, MatrixEngine, Operand
+from strategies.kernels.staging import Staging
 from strategies.kernels.teams import shuffle_xor
 from strategies.kernels.transposing import staging_for
 from strategies.kernels.values import narrow
+from strategies.tasks.expression import TRUE
 from strategies.tasks.index import Index, as_index, volume
+from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Task
 
 MAX_THREADS = 512
@@ -43,6 +46,9 @@ MAX_UNSHARED_COLUMNS = 128
 WEIGHT_EXPONENT = 8
 """Weights are 2^8 times too large, and so is their sum. Fewer are then subnormal in fp16."""
 _LOG2_E = math.log2(math.e)
+_BLOCKS_AT_ONCE = 2
+"""With just one, each instruction would wait for the result of the one before."""
+Operands = dict[Operand, list[Value]]
 
 
 def tiles_in_registers(task: Task, gpu: Gpu) -> Iterator[Knobs]:
@@ -61,9 +67,7 @@ def tiles_in_registers(task: Task, gpu: Gpu) -> Iterator[Knobs]:
 
 @dataclass(frozen=True)
 class InRegisters:
-    """Its engines multiply one slice of the depth at a time: they take each for a group's share.
-
-    With one buffer, the values are loaded during the first product and the next keys during the
+    """With one buffer, the values are loaded during the first product and the next keys during the
     second. With two, both are loaded a block ahead, and a block needs one barrier instead of two.
     """
 
@@ -92,24 +96,20 @@ class InRegisters:
     def scoring(self) -> MatrixEngine:
         blocks = self.walk.keys // self._unit.block
         return replace(
-            self._unit, blocks_across=blocks, groups=power_of_two_above(self.head_slices)
+            self._unit, blocks_across=blocks, slices=power_of_two_above(self.head_slices)
         )
 
     @cached_property
     def mixing(self) -> MatrixEngine:
         unit, walk = self._unit, self.walk
         blocks = ceil_div(walk.body.mix.column.extent, unit.block * walk.column_tiles)
-        return replace(unit, blocks_across=blocks, groups=walk.keys // unit.slice_depth)
+        return replace(unit, blocks_across=blocks, slices=walk.keys // unit.slice_depth)
 
     @cached_property
     def stagings(self) -> list[Staging]:
         """Of the queries, the keys and the values."""
-        scores, mix = self.walk.body.scores, self.walk.body.mix
-        sides = (
-            (Source(scores.left, scores.rows, scores.depth), self.scoring.left),
-            (Source(scores.right, (scores.column,), scores.depth), self.scoring.right),
-            (Source(mix.right, (mix.column,), mix.depth), self.mixing.right),
-        )
+        layouts = self.scoring.left, self.scoring.right, self.mixing.right
+        sides = zip(self.walk.sources, layouts, strict=True)
         return [staging_for(source, layout, self.threads) for source, layout in sides]
 
     @property
@@ -147,12 +147,14 @@ class InRegisters:
         queries, keys, values = self.stagings
         blocks, holds = walk.mean_blocks, knobs["holds_queries"]
         scores, sums = (engine.pieces * engine.piece_width for engine in (scoring, mixing))
-        reads = self.head_slices * (scoring.right_chunks + (1 - holds) * scoring.left_chunks)
-        reads += mixing.groups * mixing.right_chunks
+        # The keys' tile is padded to a power of two, but only its real slices are multiplied.
+        real_share = self.head_slices / scoring.slices
+        query_words = self.head_slices * scoring.blocks_down * scoring.operand_words
+        reads = real_share * scoring.right_chunks + (1 - holds) * query_words / 4
+        reads += mixing.right_chunks
 
         def total(name: str) -> Count:
-            first, second = (getattr(engine.cost, name) for engine in (scoring, mixing))
-            return self.head_slices * first + mixing.groups * second
+            return real_share * getattr(scoring.cost, name) + getattr(mixing.cost, name)
 
         softmax = scores * (9 + walk.mask_instructions + 2 * scoring.row.repeats) + sums
         issued = total("matrix_instructions") * self.gpu.arch.matrix_overlap
@@ -162,7 +164,7 @@ class InRegisters:
             np.maximum(keys.registers, values.registers),
             keys.registers + values.registers,
         )
-        operands = 4 * (holds * self.head_slices * scoring.left_chunks + 4)
+        operands = holds * query_words + 4 * scoring.operand_words
         lds_bytes = np.maximum(self._walked_bytes, self.queries_start + queries.lds_bytes)
         return Footprint(
             workgroups=walk.workgroups,
@@ -200,6 +202,7 @@ class _Workgroup:
         self.walker = Walker(schedule.walk, kernel)
         self.first_column = self.walker.column_tile * int(self.mixing.right.outer)
         self.dtype = self.scoring.left.dtype
+        self.query_window = Lds(self.dtype, as_index(int(schedule.queries_start)))
         self.lines = int(self.scoring.blocks_down) * self.scoring.row.fragments
         """The queries that a lane has a part of."""
         self.pieces = [
@@ -236,10 +239,10 @@ class _Workgroup:
         )
         return [kernel.bind(tirx.reinterpret("uint32x4", chunk)) for chunk in chunks]
 
-    def _softmax(self, scores: list[list[Value]]) -> list[list[Value]]:
-        """Brings the running sums up to date, and gives the weights' chunks for each slice."""
-        kernel, slices = self.kernel, int(self.mixing.groups)
-        chunks: list[list[Value]] = [[] for _ in range(slices)]
+    def _softmax(self, scores: list[list[Value]]) -> Operands:
+        """Brings the running sums up to date, and gives the weights."""
+        kernel, slices = self.kernel, int(self.mixing.slices)
+        chunks = defaultdict[Operand, list[Value]](list)
         shrinks = []
         for line in range(self.lines):
             pieces = scores[line * slices : (line + 1) * slices]
@@ -249,47 +252,55 @@ class _Workgroup:
             highest = self._over_parts(max_dropping_nan, own)
             shrinks.append(fast_exp2((self.highest[line] - highest) * _LOG2_E))
             total = self.totals[line] * shrinks[-1]
-            for of_slice, piece in zip(chunks, pieces, strict=True):
+            for number_of_slice, piece in enumerate(pieces):
                 # The difference comes first: a mask's lowest float times log2(e) would overflow.
                 weights = [
                     fast_exp2(multiply_add(x - highest, number(_LOG2_E), number(WEIGHT_EXPONENT)))
                     for x in piece
                 ]
                 total = kernel.bind(sum(weights, total))
-                of_slice += self._chunks(weights)
+                block = line // self.scoring.row.fragments
+                chunks[Operand(LEFT, number_of_slice, block)] += self._chunks(weights)
             self.highest[line], self.totals[line] = highest, total
         if self.schedule.walk.most_blocks > 1:
             scale_sums(self.mixing, self.sums, lambda piece: shrinks[self._line_of(piece)])
-        return chunks
+        return {operand: self.mixing.by_turn(kernel, own) for operand, own in chunks.items()}
 
     def _line_of(self, piece: int) -> int:
         """Of a piece of the sums."""
         return piece * self.lines // int(self.mixing.pieces)
 
-    def _weights(self, start: Index, queries: list[Staged], keys: Lds) -> list[list[Value]]:
+    def _multiply(
+        self, engine: MatrixEngine, sums: Registers, left: Operands, right: Lds, slices: int
+    ) -> None:
+        """A few blocks of the right operand at a time, so that few registers hold it. What `left`
+        lacks are queries that stay in LDS."""
+        kernel, operands = self.kernel, dict(left)
+        products = [product for product in engine.products() if product.rows.slice < slices]
+        products.sort(key=lambda p: (p.rows.slice, p.columns.block // _BLOCKS_AT_ONCE, p.turn))
+        for product in products:
+            for operand, window in ((product.rows, self.query_window), (product.columns, right)):
+                if operand not in operands:
+                    operands[operand] = engine.read(kernel, window, Index(), kernel.thread, operand)
+            engine.add_product(sums, product, operands)
+
+    def _weights(self, start: Index, queries: Operands, keys: Lds) -> Operands:
         engine = self.scoring
         sums = engine.zeroed_sums(self.kernel)
-        for number_of_slice, left in enumerate(queries):
-            engine.multiply(sums, as_index(number_of_slice), self.kernel.thread, left, keys)
+        self._multiply(engine, sums, queries, keys, self.schedule.head_slices)
         products = [piece_values(engine, sums, piece) for piece in range(engine.pieces)]
         return self._softmax(self.walker.scores(start, self.pieces, products))
 
-    def _mix(self, weights: list[list[Value]], values: Lds) -> None:
-        for number_of_slice, left in enumerate(weights):
-            self.mixing.multiply(
-                self.sums, as_index(number_of_slice), self.kernel.thread, left, values
-            )
-
-    def _queries(self, staging: Staging, held: Registers) -> list[Staged]:
-        """Where they are, for each slice of the head."""
-        kernel, schedule = self.kernel, self.schedule
-        window = Lds(self.dtype, as_index(int(schedule.queries_start)))
-        staging.commit(held, window, self.walker.first_query, Index())
-        if not schedule.knobs["holds_queries"]:
-            return [window] * schedule.head_slices
+    def _held_queries(self) -> Operands:
+        kernel, engine = self.kernel, self.scoring
+        if not self.schedule.knobs["holds_queries"]:
+            return {}
         kernel.barrier()
-        slices = map(as_index, range(schedule.head_slices))
-        return [self.scoring.read_left(kernel, window, each, kernel.thread) for each in slices]
+        places = np.ndindex(self.schedule.head_slices, engine.blocks_down)
+        return {
+            operand: engine.read(kernel, self.query_window, Index(), kernel.thread, operand)
+            for operand in (Operand(LEFT, *place) for place in places)
+        }
 
     def emit(self) -> None:
         kernel, schedule, walker = self.kernel, self.schedule, self.walker
@@ -297,14 +308,15 @@ class _Workgroup:
         (_, keys, values), is_doubled = stagings, schedule.knobs["buffers"] == 2
         held_queries, held_keys, held_values = (staging.allocate(kernel) for staging in stagings)
 
-        def fetch_ahead(start: Index) -> None:
-            keys.fetch(held_keys, start, Index())
+        def fetch_ahead(start: Index, wanted: Node = TRUE) -> None:
+            keys.fetch(held_keys, start, Index(), wanted)
             if is_doubled:
-                values.fetch(held_values, self.first_column, start)
+                values.fetch(held_values, self.first_column, start, wanted)
 
         stagings[0].fetch(held_queries, walker.first_query, Index())
         fetch_ahead(walker.find_blocks())
-        queries = self._queries(stagings[0], held_queries)
+        stagings[0].commit(held_queries, self.query_window, walker.first_query, Index())
+        queries = self._held_queries()
         with walker.blocks() as (turn, start):
             offset = turn % schedule.knobs["buffers"] * schedule.block_bytes
             key_window = Lds(self.dtype, offset)
@@ -316,15 +328,15 @@ class _Workgroup:
             walker.fetch_mask(start, self.pieces, int(self.scoring.piece_width))
             kernel.barrier()
             if is_doubled:
-                walker.with_next_block(turn, fetch_ahead)
+                walker.fetch_next(turn, fetch_ahead)
                 weights = self._weights(start, queries, key_window)
             else:
                 values.fetch(held_values, self.first_column, start)
                 weights = self._weights(start, queries, key_window)
                 values.commit(held_values, value_window, self.first_column, start)
                 kernel.barrier()
-                walker.with_next_block(turn, fetch_ahead)
-            self._mix(weights, value_window)
+                walker.fetch_next(turn, fetch_ahead)
+            self._multiply(self.mixing, self.sums, weights, value_window, self.mixing.slices)
         self._finish()
 
     def _finish(self) -> None:

@@ -19,6 +19,7 @@ from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div, power_of_two_above
 from strategies.interface import Footprint, Kernel, Knobs, PackedWeight, Program, powers_of_two
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
+from strategies.kernels.staging import Source
 from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import Const, Load, Op, Reduce, apply
 from strategies.tasks.heads import regrouped
@@ -81,6 +82,16 @@ class Walk:
     @cached_property
     def mask(self) -> Mask:
         return _mask_of(self.body.scores)
+
+    @cached_property
+    def sources(self) -> tuple[Source, Source, Source]:
+        """The queries, the keys and the values."""
+        scores, mix = self.body.scores, self.body.mix
+        return (
+            Source(scores.left, scores.rows, scores.depth),
+            Source(scores.right, (scores.column,), scores.depth),
+            Source(mix.right, (mix.column,), mix.depth),
+        )
 
     @property
     def key_count(self) -> int:

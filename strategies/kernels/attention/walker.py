@@ -106,7 +106,9 @@ class Walker:
             vectors(substitute(walk.mask.bound(which), self._point(row)))[0] for which in Bound
         )
         largest = teams.combine("max", [-first, end, first, -plain_end], "float32")
-        minus_first, end, last_first, minus_plain_end = (tirx.Cast("int32", x) for x in largest)
+        minus_first, end, last_first, minus_plain_end = (
+            kernel.agreed(tirx.Cast("int32", bound)) for bound in largest
+        )
         return _Keys(seen=(-minus_first, end), plain=(last_first, -minus_plain_end))
 
     def _own_keys(self) -> _Keys:
@@ -145,12 +147,13 @@ class Walker:
         with self.kernel.counted_loop("turn", self._count, int(self.walk.most_blocks)) as turn:
             yield turn, self._block("block", self._first_block + self.kernel.integer(turn))
 
-    def with_next_block(self, turn: Index, fetch: Callable[[Index], None]) -> None:
-        """Calls `fetch` with the first key of the following block, if there is one to walk."""
+    def fetch_next(self, turn: Index, fetch: Callable[[Index, Node], None]) -> None:
+        """Calls `fetch` with the following block's first key, and with whether it is walked."""
         if self.walk.most_blocks > 1:
-            following = self.kernel.integer(turn + 1)
-            with self.kernel.when(following < self._count):
-                fetch(self._block("next_block", self._first_block + following))
+            kernel, following = self.kernel, self.kernel.integer(turn + 1)
+            is_past = kernel.known("is_past", tirx.Cast("int32", following >= self._count), 2)
+            block = tirx.Min(self._first_block + following, int(self.walk.blocks) - 1)
+            fetch(self._block("next_block", block), within(is_past, 1))
 
     def _scoring(self, score: Node, width: int) -> Epilogue:
         scores = self.walk.body.scores
