@@ -126,6 +126,13 @@ class KernelBuilder:
     def bind(self, value: Value) -> Value:
         return T.Bind(value)
 
+    def bind_opaque(self, integer: Value) -> Value:
+        """An int32 that TVM's simplifier does not look into, since it stops at a register. It can
+        take minutes over nested minima and maxima."""
+        held = self.registers("opaque", 1, "int32")
+        held[0] = integer
+        return self.bind(held[0])
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """What `once` remembers inside is forgotten at the end."""
@@ -145,19 +152,10 @@ class KernelBuilder:
             yield index
 
     @contextmanager
-    def counted_loop(self, name: str, count: Value, most: int) -> Iterator[Index]:
-        """A loop whose `count` is known only at run time, and is at most `most`."""
-        with T.serial(count) as variable, self.scope():
+    def loop_between(self, name: str, first: Value, end: Value, most: int) -> Iterator[Index]:
+        """A loop whose bounds are known only at run time, and lie in 0..most."""
+        with T.serial(first, end) as variable, self.scope():
             yield self._axis(name, most, variable)
-
-    def branch(
-        self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]
-    ) -> None:
-        with T.If(condition):
-            with T.Then(), self.scope():
-                if_true()
-            with T.Else(), self.scope():
-                if_false()
 
     @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:

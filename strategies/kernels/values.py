@@ -137,10 +137,7 @@ class Vectors:
     def _look_up(self, lookup: Lookup) -> Value:
         low, high = (tirx.const(end, "int64") for end in (0, lookup.extent - 1))
         position = tirx.Min(tirx.Max(self._values(lookup.value)[0], low), high)
-        # TVM's simplifier stops at a register. Otherwise it takes seconds over nested lookups.
-        held = self.kernel.registers("position", 1, "int32")
-        held[0] = tirx.Cast("int32", position)
-        return self.kernel.bind(held[0])
+        return self.kernel.bind_opaque(tirx.Cast("int32", position))
 
     def address(self, index: Index) -> Value:
         """An index that all lanes share, which may depend on loaded values."""

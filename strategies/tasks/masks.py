@@ -66,6 +66,20 @@ def _level(offset: Node) -> float | None:
     return None if varies else constant_value(offset)
 
 
+def _is_moderate(factor: float) -> bool:
+    return 1e-6 < factor < 1e6
+
+
+def split_gain(score: Node) -> tuple[float, Node]:
+    """A positive factor, and the score without it."""
+    match score:
+        case Op("mul", (rest, Const(factor)) | (Const(factor), rest)) if _is_moderate(factor):
+            return factor, rest
+        case Op("div", (rest, Const(divisor))) if _is_moderate(divisor):
+            return 1 / divisor, rest
+    return 1, score
+
+
 @dataclass(frozen=True)
 class Band:
     """Each query sees `width` keys in a row, some of which may not exist."""

@@ -15,7 +15,7 @@ from hwparams.matrix import instructions_of
 from hwparams.occupancy import Count, ceil_div, power_of_two_above, round_up
 from strategies.interface import Footprint, Knobs, product
 from strategies.kernels.attention.walk import Walk
-from strategies.kernels.attention.walker import LOWEST, Piece, Walker, scale_sums
+from strategies.kernels.attention.walker import LOWEST, Block, Piece, Walker, scale_sums
 from strategies.kernels.builder import KernelBuilder, Lds, Registers, Value, pack, unpack
 from strategies.kernels.engine import Engine, piece_values
 from strategies.kernels.functions import exp, max_dropping_nan, number
@@ -171,20 +171,19 @@ class _Workgroup:
                 place = row * self.schedule.score_pitch + column + at
                 kernel.store_lds(self.products, place, pack(values[at : at + QUAD]), QUAD)
 
-    def _softmax(self, start: Index, running: Registers) -> Value:
+    def _softmax(self, block: Block, running: Registers) -> Value:
         """Updates the highest score and the sum of weights. Gives what earlier sums shrink by."""
         kernel, pitch = self.kernel, self.schedule.score_pitch
-        products = [
-            unpack(kernel.load_lds(self.products, piece.query * pitch + piece.key, QUAD), QUAD)
-            for piece in self.pieces
-        ]
-        scores = self.walker.scores(start, self.pieces, products)
+        gain, scores = self.schedule.walk.gain, []
+        for piece in self.pieces:
+            products = kernel.load_lds(self.products, piece.query * pitch + piece.key, QUAD)
+            scores.append(self.walker.scores(block, piece, unpack(products, QUAD)))
         highest = reduce(max_dropping_nan, (x for quad in scores for x in quad), running[0])
         (highest,) = self.teams.combine("max", [highest], "float32")
-        shrink = exp(running[0] - highest)
+        shrink = exp((running[0] - highest) * gain)
         total = running[1] * shrink
         for piece, quad in zip(self.pieces, scores, strict=True):
-            weights = [exp(score - highest) for score in quad]
+            weights = [exp((score - highest) * gain) for score in quad]
             total = kernel.bind(sum(weights, total))
             stored = pack([narrow(weight, self.weights.dtype) for weight in weights])
             place = self.mixing.left.index(piece.query, piece.key)
@@ -216,19 +215,22 @@ class _Workgroup:
         queries.commit(held_queries, self.queries, walker.first_query, Index())
         sums, running = self.mixing.zeroed_sums(kernel), kernel.registers("running", 2, "float32")
         running[0], running[1] = number(LOWEST), number(0)
-        with walker.blocks() as (turn, start):
-            walker.fetch_mask(start, self.pieces, QUAD)
-            keys.commit(held_keys, self.keys, start, Index())
-            values.commit(held_values, self.values, Index(), start)
+
+        def take(block: Block) -> None:
+            walker.fetch_mask(block, self.pieces, QUAD)
+            keys.commit(held_keys, self.keys, block.start, Index())
+            values.commit(held_values, self.values, Index(), block.start)
             kernel.barrier()
-            walker.fetch_next(turn, fetch)
+            walker.fetch_next(block, fetch)
             self._multiply_keys()
             kernel.barrier()
-            self._publish([self._softmax(start, running)])
+            self._publish([self._softmax(block, running)])
             if self.schedule.walk.most_blocks > 1:
                 scale_sums(self.mixing, sums, lambda piece: self._published(piece, 1))
             self.mixing.multiply(sums, Index(), kernel.thread, self.weights, self.values)
             kernel.barrier()
+
+        walker.walk_blocks(take)
         self._publish([running[0], *self.teams.combine("add", [running[1]], "float32")])
         for piece in range(self.mixing.pieces):
             row, column = self.mixing.place(kernel.thread, as_index(piece))

@@ -19,7 +19,7 @@ from hwparams.matrix import instructions_of
 from hwparams.occupancy import Count, ceil_div, power_of_two_above
 from strategies.interface import Footprint, Knobs, product
 from strategies.kernels.attention.walk import Walk
-from strategies.kernels.attention.walker import BOUNDS, LOWEST, Piece, Walker, scale_sums
+from strategies.kernels.attention.walker import BOUNDS, LOWEST, Block, Piece, Walker, scale_sums
 from strategies.kernels.builder import (
     KernelBuilder,
     Lds,
@@ -45,7 +45,6 @@ MAX_THREADS = 512
 MAX_UNSHARED_COLUMNS = 128
 WEIGHT_EXPONENT = 8
 """Weights are 2^8 times too large, and so is their sum. Fewer are then subnormal in fp16."""
-_LOG2_E = math.log2(math.e)
 _BLOCKS_AT_ONCE = 2
 """With just one, each instruction would wait for the result of the one before."""
 Operands = dict[Operand, list[Value]]
@@ -88,16 +87,20 @@ class InRegisters:
     def threads(self) -> Count:
         return self._unit.group_threads
 
+    @cached_property
+    def _scoring_unit(self) -> MatrixEngine:
+        """The second product takes the depth in the order of the scores, but this one may take it
+        in whichever is quickest to read."""
+        return replace(self._unit, interleaved=1)
+
     @property
     def head_slices(self) -> int:
-        return int(ceil_div(volume(self.walk.body.scores.depth), self._unit.slice_depth))
+        return int(ceil_div(volume(self.walk.body.scores.depth), self._scoring_unit.slice_depth))
 
     @cached_property
     def scoring(self) -> MatrixEngine:
-        blocks = self.walk.keys // self._unit.block
-        return replace(
-            self._unit, blocks_across=blocks, slices=power_of_two_above(self.head_slices)
-        )
+        blocks, slices = self.walk.keys // self._unit.block, power_of_two_above(self.head_slices)
+        return replace(self._scoring_unit, blocks_across=blocks, slices=slices)
 
     @cached_property
     def mixing(self) -> MatrixEngine:
@@ -150,13 +153,14 @@ class InRegisters:
         # The keys' tile is padded to a power of two, but only its real slices are multiplied.
         real_share = self.head_slices / scoring.slices
         query_words = self.head_slices * scoring.blocks_down * scoring.operand_words
-        reads = real_share * scoring.right_chunks + (1 - holds) * query_words / 4
+        key_words = self.head_slices * scoring.blocks_across * scoring.operand_words
+        reads = (key_words + (1 - holds) * query_words) / 4
         reads += mixing.right_chunks
 
         def total(name: str) -> Count:
             return real_share * getattr(scoring.cost, name) + getattr(mixing.cost, name)
 
-        softmax = scores * (9 + walk.mask_instructions + 2 * scoring.row.repeats) + sums
+        softmax = scores * (7 + walk.mask_instructions + 2 * scoring.row.repeats) + sums
         issued = total("matrix_instructions") * self.gpu.arch.matrix_overlap
         per_block = 40 + softmax + reads + issued + keys.instructions + values.instructions
         staged = np.where(
@@ -243,19 +247,19 @@ class _Workgroup:
         """Brings the running sums up to date, and gives the weights."""
         kernel, slices = self.kernel, int(self.mixing.slices)
         chunks = defaultdict[Operand, list[Value]](list)
-        shrinks = []
+        shrinks, to_exponent = [], number(self.schedule.walk.gain * math.log2(math.e))
         for line in range(self.lines):
             pieces = scores[line * slices : (line + 1) * slices]
             own = reduce(
                 max_dropping_nan, (x for piece in pieces for x in piece), self.highest[line]
             )
             highest = self._over_parts(max_dropping_nan, own)
-            shrinks.append(fast_exp2((self.highest[line] - highest) * _LOG2_E))
+            shrinks.append(fast_exp2((self.highest[line] - highest) * to_exponent))
             total = self.totals[line] * shrinks[-1]
             for number_of_slice, piece in enumerate(pieces):
                 # The difference comes first: a mask's lowest float times log2(e) would overflow.
                 weights = [
-                    fast_exp2(multiply_add(x - highest, number(_LOG2_E), number(WEIGHT_EXPONENT)))
+                    fast_exp2(multiply_add(x - highest, to_exponent, number(WEIGHT_EXPONENT)))
                     for x in piece
                 ]
                 total = kernel.bind(sum(weights, total))
@@ -276,20 +280,23 @@ class _Workgroup:
         """A few blocks of the right operand at a time, so that few registers hold it. What `left`
         lacks are queries that stay in LDS."""
         kernel, operands = self.kernel, dict(left)
-        products = [product for product in engine.products() if product.rows.slice < slices]
-        products.sort(key=lambda p: (p.rows.slice, p.columns.block // _BLOCKS_AT_ONCE, p.turn))
-        for product in products:
-            for operand, window in ((product.rows, self.query_window), (product.columns, right)):
+        calls = [call for call in engine.products() if call.rows.slice < slices]
+        calls.sort(key=lambda c: (c.rows.slice, c.columns.block // _BLOCKS_AT_ONCE, c.turn))
+        for call in calls:
+            for operand, window in ((call.rows, self.query_window), (call.columns, right)):
                 if operand not in operands:
                     operands[operand] = engine.read(kernel, window, Index(), kernel.thread, operand)
-            engine.add_product(sums, product, operands)
+            engine.add_product(sums, call, operands)
 
-    def _weights(self, start: Index, queries: Operands, keys: Lds) -> Operands:
+    def _weights(self, block: Block, queries: Operands, keys: Lds) -> Operands:
         engine = self.scoring
         sums = engine.zeroed_sums(self.kernel)
         self._multiply(engine, sums, queries, keys, self.schedule.head_slices)
-        products = [piece_values(engine, sums, piece) for piece in range(engine.pieces)]
-        return self._softmax(self.walker.scores(start, self.pieces, products))
+        scores = [
+            self.walker.scores(block, piece, piece_values(engine, sums, count))
+            for count, piece in enumerate(self.pieces)
+        ]
+        return self._softmax(scores)
 
     def _held_queries(self) -> Operands:
         kernel, engine = self.kernel, self.scoring
@@ -317,26 +324,29 @@ class _Workgroup:
         fetch_ahead(walker.find_blocks())
         stagings[0].commit(held_queries, self.query_window, walker.first_query, Index())
         queries = self._held_queries()
-        with walker.blocks() as (turn, start):
-            offset = turn % schedule.knobs["buffers"] * schedule.block_bytes
+
+        def take(block: Block) -> None:
+            offset = block.turn % schedule.knobs["buffers"] * schedule.block_bytes
             key_window = Lds(self.dtype, offset)
             value_window = Lds(self.dtype, offset + keys.lds_bytes)
-            keys.commit(held_keys, key_window, start, Index())
+            keys.commit(held_keys, key_window, block.start, Index())
             if is_doubled:
-                values.commit(held_values, value_window, self.first_column, start)
+                values.commit(held_values, value_window, self.first_column, block.start)
             # Loads end in order. Waiting for the mask must not mean waiting for a later block.
-            walker.fetch_mask(start, self.pieces, int(self.scoring.piece_width))
+            walker.fetch_mask(block, self.pieces, int(self.scoring.piece_width))
             kernel.barrier()
             if is_doubled:
-                walker.fetch_next(turn, fetch_ahead)
-                weights = self._weights(start, queries, key_window)
+                walker.fetch_next(block, fetch_ahead)
+                weights = self._weights(block, queries, key_window)
             else:
-                values.fetch(held_values, self.first_column, start)
-                weights = self._weights(start, queries, key_window)
-                values.commit(held_values, value_window, self.first_column, start)
+                values.fetch(held_values, self.first_column, block.start)
+                weights = self._weights(block, queries, key_window)
+                values.commit(held_values, value_window, self.first_column, block.start)
                 kernel.barrier()
-                walker.fetch_next(turn, fetch_ahead)
+                walker.fetch_next(block, fetch_ahead)
             self._multiply(self.mixing, self.sums, weights, value_window, self.mixing.slices)
+
+        walker.walk_blocks(take)
         self._finish()
 
     def _finish(self) -> None:

@@ -21,10 +21,10 @@ from strategies.interface import Footprint, Kernel, Knobs, PackedWeight, Program
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
 from strategies.kernels.staging import Source
 from strategies.tasks.dtypes import bytes_of
-from strategies.tasks.expression import Const, Load, Op, Reduce, apply
+from strategies.tasks.expression import TRUE, Const, Load, Op, Reduce, apply
 from strategies.tasks.heads import regrouped
 from strategies.tasks.index import Axis, Index, ravel, volume
-from strategies.tasks.masks import Mask
+from strategies.tasks.masks import Mask, split_gain
 from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Buffer, LoopNest, SafeAttention, Task
 
@@ -142,19 +142,27 @@ class Walk:
         )
 
     @cached_property
-    def has_constant_mask(self) -> bool:
-        return self.task.is_constant(self.mask.score)
+    def _computes_table(self) -> bool:
+        """At run time. That of a constant mask is computed at export."""
+        return bool(self.skips) and not self.task.is_constant(self.mask.score)
 
-    @property
-    def has_plain_bounds(self) -> bool:
-        """Whether it uses the table's PLAIN_END. A constant that is no band is mostly a bias, which
-        is better loaded ahead for every block."""
-        return bool(self.skips) and not self.has_constant_mask
+    @cached_property
+    def gain(self) -> float:
+        """A factor of every score, which the kernels apply only together with the exponential."""
+        return 1 if self.skips else split_gain(self.mask.score_in_band)[0]
 
-    @property
+    @cached_property
     def plain_score(self) -> Node:
-        """Of the keys in a block that is neither at the edge of the mask nor of the keys."""
-        return self.mask.plain_score if self.has_plain_bounds else self.mask.score_in_band
+        """Of a key that the mask leaves alone, as far as this walk can tell."""
+        return self.mask.plain_score if self.skips else split_gain(self.mask.score_in_band)[1]
+
+    @cached_property
+    def edge_score(self) -> Node:
+        """Of any key."""
+        if self.skips:
+            return self.mask.score
+        in_band = self.mask.band.condition if self.mask.band else TRUE
+        return apply("select", in_band, self.plain_score, Const(-np.inf))
 
     @property
     def mask_instructions(self) -> int:
@@ -172,7 +180,7 @@ class Walk:
 
     @property
     def weights(self) -> list[PackedWeight]:
-        is_packed = self.skips and self.has_constant_mask
+        is_packed = self.skips and not self._computes_table
         return [PackedWeight(*self.mask.table(is_constant=True))] if is_packed else []
 
     def _table_schedule(self) -> NestSchedule:
@@ -200,7 +208,8 @@ class Walk:
         highest = Reduce("max", (for_highest,), statistic(for_highest, 0))
 
         def total(split: Axis, term: Load) -> Node:
-            shrink = apply("exp", apply("sub", statistic(split, 0), highest))
+            below = apply("sub", statistic(split, 0), highest)
+            shrink = apply("exp", apply("mul", below, Const(self.gain)))
             return Reduce("add", (split,), apply("mul", shrink, term))
 
         weighted = total(for_values, Load("parts", self.part(for_values.index), "float32"))
@@ -220,14 +229,14 @@ class Walk:
         nest, schedule = self._joined(_PARTS_A_THREAD), self._joining_schedule()
         joining = nest_footprint(nest, arch, schedule)
         needs = [main, replace(joining, workgroups=joining.workgroups * (self.splits > 1))]
-        if self.has_plain_bounds:
+        if self._computes_table:
             _, nest = self.mask.table(is_constant=False)
             needs.insert(0, nest_footprint(nest, arch, self._table_schedule()))
         return needs
 
     @property
     def _workspaces(self) -> list[Buffer]:
-        spaces = [self.mask.table(is_constant=False)[0]] if self.has_plain_bounds else []
+        spaces = [self.mask.table(is_constant=False)[0]] if self._computes_table else []
         if self.splits > 1:
             outputs = volume(self.body.axes)
             queries = outputs // self.body.mix.column.extent
@@ -242,7 +251,7 @@ class Walk:
 
     def program(self, main: Kernel) -> Program:
         kernels, arch = [main], self.gpu.arch
-        if self.has_plain_bounds:
+        if self._computes_table:
             _, nest = self.mask.table(is_constant=False)
             schedule = self._table_schedule()
             kernels.insert(0, nest_kernel("attention_bounds", nest, self.buffers, arch, schedule))

@@ -1,7 +1,7 @@
 """Emits one workgroup's walk over its keys: its place, its loop, its scores' mask and its end."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,7 +9,7 @@ from tvm import tirx
 
 from strategies.kernels.attention.walk import Walk, normalised
 from strategies.kernels.builder import KernelBuilder, Registers, Value, pack
-from strategies.kernels.engine import Engine, piece_values
+from strategies.kernels.engine import Engine
 from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.functions import number, select
 from strategies.kernels.staging import Staging
@@ -25,6 +25,8 @@ LOWEST = -float(np.finfo(np.float32).max)
 """A query's highest score before it has any. Unlike -inf, it can be subtracted from -inf."""
 BOUNDS = 4
 """Values that a workgroup's threads exchange to agree on their keys."""
+_MAX_BLOCKS_IN_ONE_LOOP = 2
+"""So few are all taken to be at an edge, which halves the code."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,20 @@ class Piece:
     """The first, within the block."""
 
 
+@dataclass(frozen=True)
+class Block:
+    turn: Index
+    """How many the workgroup has walked before it."""
+    start: Index
+    """Its first key."""
+    is_at_edge: bool
+    """Of the mask or of the keys. Otherwise all of its keys are plain."""
+
+
+def _between(low: Value, value: Value, high: Value) -> Value:
+    return tirx.Min(tirx.Max(value, low), high)
+
+
 def _extremes(index: Index, axis: Axis) -> tuple[Index, Index]:
     """Bounds on `index` over all values of `axis`, both included."""
     varying = Index(tuple(term for term in index.terms if axis in term[0].find(Axis)))
@@ -64,13 +80,13 @@ def _heads_together(walk: Walk) -> int:
 
 def scale_sums(engine: Engine, sums: Registers, factor_of: Callable[[int], Value]) -> None:
     """Multiplies each piece of the sums by its factor."""
-    scaled: dict[tuple[int, int], Value] = {}
+    factors: dict[int, dict[int, Value]] = defaultdict(dict)
     for piece in range(engine.pieces):
         factor = factor_of(piece)
-        values = [sums.kernel.bind(x * factor) for x in piece_values(engine, sums, piece)]
-        scaled.update(zip(engine.slots(piece), values, strict=True))
-    for register in sorted({register for register, _ in scaled}):
-        sums[register] = pack([scaled[slot] for slot in sorted(scaled) if slot[0] == register])
+        for register, lane in engine.slots(piece):
+            factors[register][lane] = factor
+    for register, by_lane in factors.items():
+        sums[register] *= pack([by_lane[lane] for lane in sorted(by_lane)])
 
 
 class Walker:
@@ -112,93 +128,82 @@ class Walker:
         return _Keys(seen=(-minus_first, end), plain=(last_first, -minus_plain_end))
 
     def _own_keys(self) -> _Keys:
-        walk, band = self.walk, self.walk.mask.band
-        everything = tirx.const(0, "int32"), tirx.const(walk.key_count, "int32")
-        keys = self._keys_in_band(band) if band else _Keys(everything, everything)
-        if not walk.skips:
-            return keys
-        in_table = self._keys_in_table()
-        return in_table if walk.has_plain_bounds else replace(keys, seen=in_table.seen)
+        if self.walk.skips:
+            return self._keys_in_table()
+        if band := self.walk.mask.band:
+            return self._keys_in_band(band)
+        everything = tirx.const(0, "int32"), tirx.const(self.walk.key_count, "int32")
+        return _Keys(everything, everything)
 
     def find_blocks(self) -> Index:
-        """Settles which blocks to walk, and gives the first. That one exists even if there are
-        none to walk. LDS must not be in use yet."""
+        """Settles which blocks to walk, and gives the first key of the first. That one exists even
+        if there are none to walk. LDS must not be in use yet."""
         kernel, walk = self.kernel, self.walk
         keys, size, splits = self._own_keys(), int(walk.keys), int(walk.splits)
 
-        def inside(key: Value) -> Value:
-            return kernel.bind(tirx.Max(tirx.Min(key, walk.key_count), 0))
+        def block_of(key: Value, rounds_up: bool) -> Value:
+            key = _between(0, key, walk.key_count)
+            return kernel.bind_opaque(tirx.Div(key + (size - 1 if rounds_up else 0), size))
 
-        first_key, end_key = map(inside, keys.seen)
-        first, end = tirx.Div(first_key, size), tirx.Div(end_key + (size - 1), size)
-        share = kernel.bind(tirx.Div(tirx.Max(end - first, 0) + (splits - 1), splits))
-        self._first_block = kernel.bind(first + kernel.integer(self.split) * share)
-        self._count = kernel.bind(tirx.Min(share, end - self._first_block))
-        self._plain_keys = tuple(map(inside, keys.plain))
-        return self._block("first_block", tirx.Min(self._first_block, int(walk.blocks) - 1))
+        first, end = block_of(keys.seen[0], False), block_of(keys.seen[1], True)
+        share = kernel.bind_opaque(tirx.Div(tirx.Max(end - first, 0) + (splits - 1), splits))
+        first = kernel.bind_opaque(first + kernel.integer(self.split) * share)
+        self._count = kernel.bind_opaque(_between(0, end - first, share))
+        self._end = end = kernel.bind_opaque(first + self._count)
+        plain_first = kernel.bind_opaque(_between(first, block_of(keys.plain[0], True), end))
+        self._plain_end = kernel.bind_opaque(
+            _between(plain_first, block_of(keys.plain[1], False), end)
+        )
+        self._edges = kernel.bind_opaque(self._count - (self._plain_end - plain_first))
+        return self._start(Index())
 
-    def _block(self, name: str, value: Value) -> Index:
-        """The first key of the block with this number."""
-        return self.kernel.known(name, value, int(self.walk.blocks)) * int(self.walk.keys)
+    def _start(self, turn: Index) -> Index:
+        """The walk starts behind the plain blocks and wraps round, so that they come last."""
+        number = self._plain_end + self.kernel.integer(turn)
+        number = select(number < self._end, number, number - self._count)
+        number = self.kernel.bind_opaque(tirx.Min(number, int(self.walk.blocks) - 1))
+        return self.kernel.known("block", number, int(self.walk.blocks)) * int(self.walk.keys)
 
-    @contextmanager
-    def blocks(self) -> Iterator[tuple[Index, Index]]:
-        """The loop. Yields the number of the turn, and the first key of its block."""
-        with self.kernel.counted_loop("turn", self._count, int(self.walk.most_blocks)) as turn:
-            yield turn, self._block("block", self._first_block + self.kernel.integer(turn))
+    def walk_blocks(self, emit: Callable[[Block], None]) -> None:
+        """Blocks at an edge and plain ones each have a loop. A branch inside one loop would let
+        the compiler put off the loads that should run ahead."""
+        walk, zero = self.walk, tirx.const(0, "int32")
+        has_edges = walk.plain_score != walk.edge_score or walk.key_count % walk.keys != 0
+        loops = [(zero, self._count, has_edges)]
+        if has_edges and walk.most_blocks > _MAX_BLOCKS_IN_ONE_LOOP:
+            loops = [(zero, self._edges, True), (self._edges, self._count, False)]
+        for first, end, is_at_edge in loops:
+            with self.kernel.loop_between("turn", first, end, int(walk.most_blocks)) as turn:
+                emit(Block(turn, self._start(turn), is_at_edge))
 
-    def fetch_next(self, turn: Index, fetch: Callable[[Index, Node], None]) -> None:
+    def fetch_next(self, block: Block, fetch: Callable[[Index, Node], None]) -> None:
         """Calls `fetch` with the following block's first key, and with whether it is walked."""
         if self.walk.most_blocks > 1:
-            kernel, following = self.kernel, self.kernel.integer(turn + 1)
-            is_past = kernel.known("is_past", tirx.Cast("int32", following >= self._count), 2)
-            block = tirx.Min(self._first_block + following, int(self.walk.blocks) - 1)
-            fetch(self._block("next_block", block), within(is_past, 1))
+            is_past = tirx.Cast("int32", self.kernel.integer(block.turn + 1) >= self._count)
+            fetch(self._start(block.turn + 1), within(self.kernel.known("is_past", is_past, 2), 1))
 
-    def _scoring(self, score: Node, width: int) -> Epilogue:
+    def _scoring(self, block: Block, width: int) -> Epilogue:
         scores = self.walk.body.scores
+        score = self.walk.edge_score if block.is_at_edge else self.walk.plain_score
         body = scores.with_stores([replace(scores.stores[0], value=score)])
         return Epilogue(Vectors(self.kernel, lane_axis(width)), body, self.batch)
 
-    def fetch_mask(self, start: Index, pieces: Sequence[Piece], width: int) -> None:
-        """Starts loading what the scores of even a plain block need."""
-        scoring = self._scoring(self.walk.plain_score, width)
+    def fetch_mask(self, block: Block, pieces: Sequence[Piece], width: int) -> None:
+        """Starts loading what the scores need besides the products."""
+        scoring = self._scoring(block, width)
         for piece in pieces:
-            scoring.fetch(self.first_query + piece.query, start + piece.key)
+            scoring.fetch(self.first_query + piece.query, block.start + piece.key)
 
-    def scores(
-        self, start: Index, pieces: Sequence[Piece], products: Sequence[list[Value]]
-    ) -> list[list[Value]]:
-        """From the products of queries and keys. Keys past the end get -inf."""
-        kernel, walk, width = self.kernel, self.walk, len(products[0])
-        results = kernel.registers("scores", len(pieces) * width, "float32")
-
-        def compute(score: Node, is_at_edge: bool) -> None:
-            scoring = self._scoring(score, width)
-            for count, (piece, sums) in enumerate(zip(pieces, products, strict=True)):
-                key = start + piece.key
-                values = scoring.values(self.first_query + piece.query, key, sums)
-                if is_at_edge:
-                    real = scoring.vectors(within(key + scoring.vectors.lane.index, walk.key_count))
-                    pairs = zip(real, values, strict=True)
-                    values = [select(*pair, number(-np.inf)) for pair in pairs]
-                for lane, value in enumerate(values, count * width):
-                    results[lane] = value
-
-        if walk.plain_score == walk.mask.score and walk.key_count % walk.keys == 0:
-            compute(walk.plain_score, is_at_edge=False)
-        else:
-            first, end = self._plain_keys
-            start_key = kernel.integer(start)
-            kernel.branch(
-                tirx.And(first <= start_key, start_key + int(walk.keys) <= end),
-                lambda: compute(walk.plain_score, is_at_edge=False),
-                lambda: compute(walk.mask.score, is_at_edge=True),
-            )
-        return [
-            [kernel.bind(results[count * width + lane]) for lane in range(width)]
-            for count in range(len(pieces))
-        ]
+    def scores(self, block: Block, piece: Piece, products: list[Value]) -> list[Value]:
+        """From the products of a query and its keys, without `Walk.gain`. Keys past the end get
+        -inf."""
+        scoring, key = self._scoring(block, len(products)), block.start + piece.key
+        scores = scoring.values(self.first_query + piece.query, key, products)
+        if not block.is_at_edge:
+            return scores
+        exists = scoring.vectors(within(key + scoring.vectors.lane.index, self.walk.key_count))
+        pairs = zip(exists, scores, strict=True)
+        return [self.kernel.bind(select(*pair, number(-np.inf))) for pair in pairs]
 
     def finish(
         self, query: Index, column: Index, weighted: list[Value], highest: Value, weights: Value
