@@ -27,6 +27,9 @@ class Layout(Protocol):
 
     def index(self, outer: Index, depth: Index) -> Index: ...
 
+    def filled(self, position: Index) -> Index:
+        """The row or column at that position in the order in which threads should write them."""
+
 
 @dataclass(frozen=True)
 class _Tile:
@@ -44,6 +47,9 @@ class _Tile:
 
     def run(self, along_depth: bool) -> int:
         return self.chunk if along_depth else 1
+
+    def filled(self, position: Index) -> Index:
+        return position
 
 
 class PaddedLines(_Tile):
@@ -88,6 +94,10 @@ class SwizzledLines(_Tile):
     line_of: Callable[[Index], Index] = lambda outer: outer
     outer_of: Callable[[Index], Index] = lambda line: line
     """The inverse of `line_of`."""
+    fill_by_line: bool = False
+
+    def filled(self, position: Index) -> Index:
+        return self.outer_of(position) if self.fill_by_line else position
 
     def _swizzle(self, line: Index) -> Index:
         """What the numbers of a line's chunks are XORed with."""

@@ -114,13 +114,21 @@ class MatrixEngine:
     def group_threads(self) -> Count:
         return self.waves_down * self.waves_across * self.row.wave_size
 
+    @property
+    def _chunks_read_together(self) -> int:
+        """Neighbouring chunks of a line that the lanes of one cycle of LDS read."""
+        if not self.row.lines_first:
+            return 1 if self._reads_by_wave else self.row.parts
+        # gfx950 serves 16 lanes a cycle, which it picks from among 32.
+        return 32 // self.row.size if self.arch.name == "gfx950" else 1
+
     def _tile(self, blocks: Count) -> SwizzledLines:
         return SwizzledLines(
             self.row.operand_type.name,
             outer=blocks * self.block,
             depth=self.groups * self.slices * self.slice_depth,
             bank_chunks=self.arch.lds_bytes_per_clock // CHUNK_BYTES,
-            read_together=1 if self.row.lines_first or self._reads_by_wave else self.row.parts,
+            read_together=self._chunks_read_together,
         )
 
     @property
@@ -130,7 +138,9 @@ class MatrixEngine:
     @property
     def right(self) -> SwizzledLines:
         tile = self._tile(self.waves_across * self.blocks_across)
-        return replace(tile, line_of=self._line_of, outer_of=self._column_of)
+        # In runs of one, neighbouring columns lie two lines apart, and so in the same banks.
+        by_line = self.row.run == 1
+        return replace(tile, line_of=self._line_of, outer_of=self._column_of, fill_by_line=by_line)
 
     def _line_of(self, column: Index) -> Index:
         """Where a column must lie for its sums to end up where `place` says."""

@@ -191,7 +191,7 @@ class Staging:
         line, vector = divmod(thread + turn * int(self.threads), self.line // width)
         line = line.clamp(self.vectors * width // self.line) if repeat_last else line
         start = vector * width + lane_axis(width).index
-        return (line, start) if self.source.along_depth else (start, line)
+        return (self.layout.filled(line), start) if self.source.along_depth else (start, line)
 
     def _point(
         self, thread: Index, turn: int, outer_start: Index, depth_start: Index
@@ -352,6 +352,11 @@ class StraightStaging(Staging):
         is_whole = source.vector_bytes == self.load_bytes and source.counts == TRUE
         can_copy = self.is_plain_copy and source.along_depth and is_whole
         return can_copy & (self.vectors % self.threads == 0)
+
+    @property
+    def instructions(self) -> Count:
+        """None writes LDS."""
+        return super().instructions - self.turns
 
     @property
     def lds_traffic_bytes(self) -> Count:

@@ -1,17 +1,19 @@
 """What the assembly of ResNet-50's first picks at batch 16 must look like."""
 
-from collections import Counter
 from functools import cache
 
 import pytest
 
 from benchmarks.assembly import Assembly, declared
+from benchmarks.bank_conflicts import conflict_cycles, main_loop_conflicts
 from hwparams.architectures import ARCHITECTURES
-from hwparams.matrix import MATRIX_INSTRUCTIONS
+from hwparams.matrix import MATRIX_INSTRUCTIONS, instructions_of
 from hwparams.products import find_product
+from strategies.kernels.layouts import SwizzledLines
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.tasks.index import as_index
 from tests.kernels import compiled_choice
+from tuner.compiler.pipeline import compile_candidate
 from tuner.frontend.builtin import resnet
 from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import lowered
@@ -72,34 +74,40 @@ def test_the_vector_alu_uses_its_fastest_multiply(target, dtype, instruction, ll
     assert sum(text.startswith(instruction) for text in vector) > len(vector) / 4
 
 
-def cycles(lanes, row):
-    """The sets of lanes whose 16-byte reads LDS serves together, as documented for each."""
-    width = 16 if "gfx950" in row.fma_per_cu_clock and len(row.fma_per_cu_clock) == 1 else 8
-    yield from (range(first, first + width) for first in range(0, lanes, width))
-    if lanes == 64 and width == 8:
-        for half in (0, 32):
-            for a, b in ((0, 20), (4, 16), (8, 28), (12, 24)):
-                yield [half + start + n for start in (a, b) for n in range(4)]
+def conflicts_with(row, arch, slices):
+    knobs = {
+        "instruction": row.name, "blocks_down": 1, "blocks_across": 2, "waves_down": 2,
+        "waves_across": 2, "groups": 1, "slices": slices, "splits": 1, "buffers": 1, "prefetch": 1,
+    }  # fmt: skip
+    task = tasks(None if row.operand_type.bits == 32 else row.operand_type.name)[LAYERS[1]]
+    (kernel,) = compile_candidate(task, find_product(arch.name), "matrix", knobs).kernels
+    return main_loop_conflicts(Assembly(kernel.code), arch)
 
 
 @pytest.mark.parametrize("slices", [1, 2, 4])
-@pytest.mark.parametrize("name", MATRIX_INSTRUCTIONS)
-def test_lds_reads_and_writes_are_free_of_bank_conflicts(name, slices):
-    row = MATRIX_INSTRUCTIONS[name]
-    arch = ARCHITECTURES[next(iter(row.fma_per_cu_clock))]
-    layout = MatrixEngine(arch, name, 2, 2, 1, 1, 1, slices).left
-    banks, chunks = arch.lds_bytes_per_clock // 16, layout.depth // layout.chunk
+@pytest.mark.parametrize("target", ["gfx942", "gfx950", "gfx1100", "gfx1201"])
+def test_lds_reads_and_writes_are_free_of_bank_conflicts(target, slices, llvm_tools):
+    arch = ARCHITECTURES[target]
+    # Instructions that differ in nothing else have the same addresses.
+    rows = {(row.size, row.operand_type.bits): row for row in instructions_of(arch)}
+    assert {conflicts_with(row, arch, slices) for row in rows.values()} == {0}
 
-    def conflicts(places):
-        addresses = {
-            layout.index(as_index(line), as_index(chunk * layout.chunk)).offset
-            for line, chunk in places
-        }
-        return max(Counter(address // layout.chunk % banks for address in addresses).values())
 
-    for first in range(0, chunks, 1 if row.repeats else row.parts):
-        for lanes in cycles(row.wave_size, row):
-            places = map(row.line_and_part, lanes)
-            assert conflicts((line, first + part * (not row.repeats)) for line, part in places) == 1
-    for first in range(0, layout.outer * chunks, banks):
-        assert conflicts(divmod(slot, chunks) for slot in range(first, first + banks)) == 1
+def test_without_the_swizzle_the_conflicts_are_counted(monkeypatch, llvm_tools):
+    monkeypatch.setattr(SwizzledLines, "_swizzle", lambda self, line: as_index(0))
+    row, arch = MATRIX_INSTRUCTIONS["mfma_f32_16x16x16_f16"], ARCHITECTURES["gfx942"]
+    # Lines of 128 bytes all start in one bank. Each of 6 reads has 8 groups, of 2 x 4 lines.
+    assert conflicts_with(row, arch, slices=2) == 6 * 8 * 3
+
+
+@pytest.mark.parametrize("slices", [1, 2, 4])
+@pytest.mark.parametrize("interleaved", [0, 1])
+def test_the_bench_reads_lds_without_bank_conflicts(interleaved, slices):
+    row, arch = MATRIX_INSTRUCTIONS["mma_f32_16x8x16_f16"], ARCHITECTURES["sm_90"]
+    layout = MatrixEngine(arch, row.name, 2, 2, 1, 1, 1, slices, interleaved=interleaved).left
+    # With `ldmatrix`, neighbouring lanes name neighbouring lines.
+    places = [
+        (lane % 16, lane // 16) if interleaved else row.line_and_part(lane) for lane in range(32)
+    ]
+    indices = [layout.index(as_index(line), as_index(chunk * 8)).offset for line, chunk in places]
+    assert conflict_cycles(arch, [2 * index for index in indices], 16, reads=True) == 0

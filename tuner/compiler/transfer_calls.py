@@ -57,13 +57,18 @@ define internal <4 x i32> @gfx_read_by_wave(i32 %address) alwaysinline convergen
   ret <4 x i32> %four
 }
 """
+# By way of an integer, so that LLVM does not mark the load as read-only: ptxas would move such a
+# load past barriers, down to its use.
 _NVIDIA_SOURCE = """
   %wanted = and i1 %all_want, %this_wants
   %elements = add i32 %shared, %own
   %bytes = mul i32 %elements, %element
   %wide = zext i32 %bytes to i64
-  %varying = getelementptr i8, ptr %buffer, i64 %wide
-  %source = getelementptr i8, ptr %varying, i64 %fixed"""
+  %global = addrspacecast ptr %buffer to ptr addrspace(1)
+  %start = ptrtoint ptr addrspace(1) %global to i64
+  %address = add i64 %start, %wide
+  %varying = inttoptr i64 %address to ptr addrspace(1)
+  %source = getelementptr i8, ptr addrspace(1) %varying, i64 %fixed"""
 
 
 def descriptor_flags(arch: Architecture) -> int:
@@ -103,7 +108,7 @@ def _load(arch: Architecture, result: str, size_bytes: int) -> str:
     return f"""{_NVIDIA_SOURCE}
   br i1 %wanted, label %load, label %skip
 load:
-  %loaded = load {result}, ptr %source, align {size_bytes}
+  %loaded = load {result}, ptr addrspace(1) %source, align {size_bytes}
   ret {result} %loaded
 skip:
   ret {result} zeroinitializer"""
@@ -120,10 +125,9 @@ def _load_to_lds(arch: Architecture, size_bytes: int) -> str:
   ret i32 0"""
     return f"""{_NVIDIA_SOURCE}
   {target}
-  %global = addrspacecast ptr %source to ptr addrspace(1)
   %taken = select i1 %wanted, i32 {size_bytes}, i32 0
   call void @llvm.nvvm.cp.async.cg.shared.global.{size_bytes}.s(
-      ptr addrspace(3) %slot, ptr addrspace(1) %global, i32 %taken)
+      ptr addrspace(3) %slot, ptr addrspace(1) %source, i32 %taken)
   ret i32 0"""
 
 

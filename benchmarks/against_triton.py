@@ -1,0 +1,113 @@
+"""Our main loops beside Triton's, for the same AMD chips. Needs LLVM 22's tools, and no GPU.
+
+python -m benchmarks.against_triton [--triton-python PYTHON] [CHIP...]
+
+The work is a 4096^3 GEMM, and attention with 16 heads of 2048 x 128, both in fp16. Ours is the
+candidate with the best estimate. Counts are of a wave, for each 2^20 multiply-adds of its matrix
+instructions. A full wait is one for all global loads; conflicts are the cycles that LDS loses.
+"""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx.parser
+
+from benchmarks.assembly import Assembly, declared
+from benchmarks.bank_conflicts import main_loop_conflicts
+from hwparams.gpu import Gpu
+from hwparams.products import find_product
+from strategies.tasks.task import Task
+from tuner.compiler.pipeline import compile_candidate
+from tuner.errors import TrialError
+from tuner.frontend.pipeline import default_graph
+from tuner.search.candidates import Candidate, Candidates
+
+CHIPS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
+WORK = 2**20
+_HEADS = "float16[1, 16, 2048, 128]"
+_GRAPHS = {
+    "gemm": "(float16[4096, 4096] x) => (float16[4096, 4096] y) { y = MatMul(x, w) }",
+    "attention": f"""({_HEADS} q, {_HEADS} k, {_HEADS} v) => ({_HEADS} y) {{
+        transposed = Transpose<perm = [0, 1, 3, 2]>(k)
+        products = MatMul(q, transposed)
+        scores = Mul(products, scale)
+        weights = Softmax<axis = -1>(scores)
+        y = MatMul(weights, v)
+    }}""",
+}
+COLUMNS = ("vector", "LDS", "barriers", "full waits", "conflicts", "registers", "scratch")
+
+
+def task_named(name: str) -> Task:
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> g {_GRAPHS[name]}')
+    constants = {"w": np.random.default_rng(0).random((4096, 4096), "f"), "scale": 128**-0.5}
+    used = {name for node in model.graph.node for name in node.input}
+    for constant in used & constants.keys():
+        value = np.asarray(constants[constant], np.float16)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(value, constant))
+    return max(default_graph(model, None).tasks, key=lambda task: task.flops)
+
+
+def best_estimated(task: Task, gpu: Gpu) -> tuple[Candidate, bytes]:
+    """The first that passes validation, and the code of its kernel with the matrix loop."""
+    candidates = Candidates(task, gpu)
+    for number in np.argsort(candidates.estimates_us, kind="stable"):
+        choice = candidates[number]
+        try:
+            compiled = compile_candidate(task, gpu, choice.strategy, choice.knobs)
+        except TrialError:
+            continue
+        for kernel in compiled.kernels:
+            if Assembly(kernel.code).main_loop:
+                return choice, kernel.code
+    raise SystemExit(f"no candidate for {task.name} has a matrix loop on {gpu.name}")
+
+
+def counts(code: bytes, gpu: Gpu) -> list[str]:
+    """As in COLUMNS."""
+    assembly, numbers = Assembly(code), declared(code)
+    loop = assembly.main_loop
+    assert loop is not None
+    in_a_lap = (
+        loop.other_vector_instructions,
+        loop.count("ds_"),
+        loop.barriers,
+        loop.full_waits,
+        main_loop_conflicts(assembly, gpu.arch),
+    )
+    scaled = ["?" if n is None else f"{n * WORK / loop.multiply_adds:.1f}" for n in in_a_lap]
+    return [*scaled, str(numbers["vgpr_count"]), str(numbers["private_segment_fixed_size"])]
+
+
+def print_row(label: str, cells: list[str]) -> None:
+    print(f"{label:26}", *(f"{cell:>10}" for cell in cells), flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("chips", nargs="*", default=CHIPS)
+    parser.add_argument("--triton-python", default=sys.executable, help="one that has Triton")
+    options = parser.parse_args()
+    tasks, choices = {name: task_named(name) for name in _GRAPHS}, []
+    script = Path(__file__).with_name("triton_kernels.py")
+    print_row("", list(COLUMNS))
+    for chip in options.chips:
+        gpu = find_product(chip)
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run([options.triton_python, script, chip, folder], check=True)
+            for name, task in tasks.items():
+                choice, code = best_estimated(task, gpu)
+                choices.append(f"{chip} {name}: {choice.strategy} {choice.knobs}")
+                print_row(f"{chip} {name} gfxtune", counts(code, gpu))
+                theirs = Path(folder, f"{name}.hsaco").read_bytes()
+                print_row(f"{chip} {name} Triton", counts(theirs, gpu))
+    print(*choices, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
