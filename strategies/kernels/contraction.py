@@ -6,7 +6,7 @@ step. The depth may also be split between workgroups; a second kernel then adds 
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,7 +17,13 @@ from strategies.interface import Footprint
 from strategies.kernels.engine import Engine
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import elementwise_schedule, nest_footprint
-from strategies.kernels.staging import DirectStaging, Source, Staging, StraightStaging
+from strategies.kernels.staging import (
+    BranchFreeStaging,
+    DirectStaging,
+    Source,
+    Staging,
+    StraightStaging,
+)
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.tasks.expression import Load, Op, added, find_in
 from strategies.tasks.index import ravel, volume
@@ -67,12 +73,10 @@ class TiledContraction:
     @cached_property
     def stagings(self) -> tuple[Staging, Staging]:
         (left, right), engine = self.sources, self.engine
-        if self.pipeline.straight:
-            assert isinstance(engine, MatrixEngine) and engine.interleaved
-            return (
-                StraightStaging.of(left, engine.left, self.threads, self.gpu.arch),
-                StraightStaging.of(right, engine.right, self.threads, self.gpu.arch),
-            )
+        if isinstance(engine, MatrixEngine) and engine.interleaved:
+            straight = partial(StraightStaging.of, arch=self.gpu.arch)
+            make = straight if self.pipeline.straight else BranchFreeStaging
+            return make(left, engine.left, self.threads), make(right, engine.right, self.threads)
         first = Staging(left, engine.left, self.threads)
         if isinstance(engine, MatrixEngine) and engine.direct:
             return first, DirectStaging(right, engine.right, self.threads, engine)

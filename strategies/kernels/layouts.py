@@ -10,6 +10,8 @@ from strategies.tasks.index import Index, digits
 
 CHUNK_BYTES = 16
 WORD_BYTES = 4
+MAX_PERMUTED_LINES = 32
+"""`SwizzledLines.line_of` moves no line out of its aligned group of so many."""
 
 
 class Layout(Protocol):

@@ -7,6 +7,7 @@ tiles so large that there are none: it spreads the memory instructions among the
 Neither has a branch. AMD waits for loads by counting them, and across a branch LLVM waits for all.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -21,6 +22,8 @@ from strategies.tasks.node import Node
 
 Action = Callable[[Index], None]
 """Emits something for the step with this number."""
+Timetable = defaultdict[int, list[Action]]
+"""What comes before the product at each position of a step."""
 
 
 class MainLoop:
@@ -157,11 +160,10 @@ class InterleavedLoop(MainLoop):
             self.kernel.wait_for_loads_to_lds()
         self.kernel.barrier()
 
-    def _timetable(self) -> dict[int, list[Action]]:
-        """What comes before the product at each position."""
+    def _timetable(self) -> Timetable:
         pipeline, count = self.tiled.pipeline, len(self.products)
         end = reads_end = count - self.lead
-        timetable = defaultdict[int, list[Action]](list, {-self.lead: [self._publish]})
+        timetable = Timetable(list, {-self.lead: [self._publish]})
         if pipeline.straight:
             # Early, since they must have landed at the next barrier.
             transfers = range(-self.lead, count // 4)
@@ -192,9 +194,18 @@ class InterleavedLoop(MainLoop):
                 action(step)
             self.kernel.keep_order()
 
+    def _step(self, step: Index, timetable: Timetable, sums: Registers) -> None:
+        count, current = len(self.products), self.operands
+        for position, product in enumerate(self.products):
+            if position == count - self.lead:
+                self.operands = {}  # The reads from here on are for the next step.
+            self._perform(timetable[position], step)
+            self._perform(timetable[position - count], step + 1)
+            self.engine.add_product(sums, product, current)
+
     def run(self, sums: Registers) -> None:
-        kernel, timetable, count = self.kernel, self._timetable(), len(self.products)
-        if not self.tiled.pipeline.straight:
+        kernel, pipeline, timetable = self.kernel, self.tiled.pipeline, self._timetable()
+        if not pipeline.straight:
             for side, turn in self.turns:
                 self._transfer(side, turn, as_index(-1))
         for position in range(-self.lead, 0):
@@ -208,16 +219,13 @@ class InterleavedLoop(MainLoop):
                 carried[slot] = self.operands[operand][turn]
 
         carry()
-        with kernel.loop("step", self.tiled.steps) as step:
+        # With a step for each buffer in a lap, no address in LDS changes from lap to lap.
+        in_a_lap = math.gcd(self.tiled.steps, pipeline.buffers)
+        with kernel.loop("step", self.tiled.steps // in_a_lap) as lap:
             for slot, (operand, turn) in enumerate(slots):
                 self.operands[operand][turn] = kernel.bind(carried[slot])
-            current = self.operands
-            for position, product in enumerate(self.products):
-                if position == count - self.lead:
-                    self.operands = {}
-                self._perform(timetable[position], step)
-                self._perform(timetable[position - count], step + 1)
-                self.engine.add_product(sums, product, current)
+            for number in range(in_a_lap):
+                self._step(lap * in_a_lap + number, timetable, sums)
             carry()
-        if self.tiled.pipeline.straight:
+        if pipeline.straight:
             kernel.wait_for_loads_to_lds()

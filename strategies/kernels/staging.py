@@ -7,7 +7,7 @@ from functools import cached_property
 from tvm import tirx
 
 from hwparams.architectures import Architecture
-from hwparams.occupancy import Count, ceil_div
+from hwparams.occupancy import Count, ceil_div, round_up
 from strategies.kernels.builder import (
     KernelBuilder,
     Lds,
@@ -18,7 +18,7 @@ from strategies.kernels.builder import (
     vector_type,
 )
 from strategies.kernels.engine import Staged
-from strategies.kernels.layouts import Layout, SwizzledLines
+from strategies.kernels.layouts import MAX_PERMUTED_LINES, Layout, SwizzledLines
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
 from strategies.kernels.transfers import held_as, load_to_lds, load_vector
@@ -186,6 +186,11 @@ class Staging:
     def lds_bytes(self) -> Count:
         return self.layout.bytes
 
+    @property
+    def _room(self) -> Count:
+        """Vectors that may be written to LDS."""
+        return self.vectors
+
     def _place(self, thread: Index, turn: int, repeat_last: bool = False) -> tuple[Index, Index]:
         width = self.source.width
         line, vector = divmod(thread + turn * int(self.threads), self.line // width)
@@ -288,7 +293,7 @@ class Staging:
         slot = kernel.thread + turn * kernel.threads
         outer, depth = self._place(kernel.thread, turn)
         registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
-        with kernel.when(kernel.below(slot, self.vectors)):
+        with kernel.when(kernel.below(slot, self._room)):
             loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
             where = self._point(kernel.thread, turn, outer_start, depth_start)
             values = [] if as_loaded else self._computed(kernel, loaded, *where)
@@ -330,13 +335,39 @@ class DirectStaging(Staging):
 
 
 @dataclass(frozen=True)
-class StraightStaging(Staging):
+class BranchFreeStaging(Staging):
+    """Threads that have no vector left in the last turn write to spare lines after the tile.
+
+    Given a branch there, LLVM would gather the matrix instructions on one side of it.
+    """
+
+    layout: SwizzledLines
+
+    @cached_property
+    def _lines(self) -> Count:
+        if not self.source.along_depth:
+            return self.layout.outer
+        written = ceil_div(self.turns * self.threads * self.source.width, self.layout.depth)
+        padded = round_up(written, MAX_PERMUTED_LINES)
+        spare = padded - self.layout.outer
+        return self.layout.outer + spare * (self.vectors % self.threads != 0)
+
+    @property
+    def lds_bytes(self) -> Count:
+        return replace(self.layout, outer=self._lines).bytes
+
+    @property
+    def _room(self) -> Count:
+        return self._lines * self.layout.depth // self.source.width
+
+
+@dataclass(frozen=True)
+class StraightStaging(BranchFreeStaging):
     """Loads that go to LDS with no stop in registers.
 
     The lanes' vectors land one after the other, so each lane loads whatever belongs at its place.
     """
 
-    layout: SwizzledLines
     load_bytes: int
 
     @staticmethod
@@ -350,8 +381,7 @@ class StraightStaging(Staging):
     def fits(self) -> Count:
         source = self.source
         is_whole = source.vector_bytes == self.load_bytes and source.counts == TRUE
-        can_copy = self.is_plain_copy and source.along_depth and is_whole
-        return can_copy & (self.vectors % self.threads == 0)
+        return super().fits & (self.is_plain_copy and source.along_depth and is_whole)
 
     @property
     def instructions(self) -> Count:
@@ -369,7 +399,7 @@ class StraightStaging(Staging):
     def _place(self, thread: Index, turn: int, repeat_last: bool = False) -> tuple[Index, Index]:
         width = self.source.width
         outer, depth = self.layout.element_at((thread + turn * int(self.threads)) * width)
-        return outer, depth + lane_axis(width).index
+        return outer.clamp(self.layout.outer), depth + lane_axis(width).index
 
     def send_turn(
         self,

@@ -94,11 +94,16 @@ def task_reference(task, arrays):
     [
         ("gemm", "gfx942", "float16", {"prefetch": 3, "buffers": 2}),
         ("padded", "gfx1100", "float16", {"prefetch": 2, "splits": 2}),
-        ("gemm", "gfx942", "float16", INTERLEAVED | {"blocks": (7, 3)}),
+        ("gemm", "gfx942", "float16", INTERLEAVED | {"blocks": (7, 3), "waves": (4, 1)}),
         ("scaled", "gfx90a", "float32", INTERLEAVED | {"size": 32, "waves": (1, 1)}),
-        ("padded", "gfx1100", "bfloat16", INTERLEAVED | {"blocks": (3, 2), "buffers": 2}),
+        (
+            "padded",
+            "gfx1100",
+            "bfloat16",
+            INTERLEAVED | {"blocks": (3, 3), "waves": (4, 1), "buffers": 2},
+        ),
         ("scaled", "gfx1201", "float16", INTERLEAVED | {"groups": 2, "splits": 2}),
-        ("padded", "gfx950", "bfloat16", STRAIGHT | {"blocks": (2, 3)}),
+        ("padded", "gfx950", "bfloat16", STRAIGHT | {"blocks": (3, 3), "waves": (1, 4)}),
         ("gemm", "gfx950", "bfloat16", STRAIGHT | {"size": 32, "splits": 3}),
         ("gemm", "gfx950", "float16", STRAIGHT | {"size": 32, "waves": (1, 2), "groups": 2}),
         ("padded", "gfx942", "float16", STRAIGHT),
@@ -116,7 +121,7 @@ def test_results_agree_and_no_barrier_leaves_a_write_in_flight(
     [
         ("s.waitcnt", 0, "missing-wait"),
         ("s.waitcnt", 1, "missing-wait"),
-        ("s.waitcnt", 2, "missing-wait"),
+        ("s.waitcnt", -1, "missing-wait"),
         ("s.barrier", 1, "missing-barrier"),
     ],
 )
@@ -145,7 +150,7 @@ def large_assembly(target, **choices):
 def test_the_assembly_shows_a_missing_wait_too(llvm_tools):
     assembly = large_assembly("gfx950", **STRAIGHT)
     assembly.instructions = [text.replace("vmcnt(0)", "vmcnt(1)") for text in assembly.instructions]
-    assert assembly.unguarded_barriers() == 2
+    assert assembly.unguarded_barriers() == 3
 
 
 @pytest.mark.parametrize("target", ["gfx942", "gfx1100", "gfx1201"])
@@ -159,7 +164,7 @@ def test_a_step_waits_only_for_the_oldest_loads(target, llvm_tools):
     ("target", "choices", "full_waits"),
     [
         ("gfx942", INTERLEAVED | {"blocks": (8, 4), "waves": (2, 4)}, 0),
-        ("gfx950", STRAIGHT | {"blocks": (8, 4), "waves": (2, 4)}, 1),
+        ("gfx950", STRAIGHT | {"blocks": (8, 4), "waves": (2, 4)}, 2),
         ("gfx1201", INTERLEAVED | {"blocks": (4, 4), "waves": (4, 4), "buffers": 2}, 0),
     ],
 )
@@ -168,7 +173,7 @@ def test_a_tile_of_256_by_256_has_its_memory_instructions_spread_out(
 ):
     loop = large_assembly(target, **choices).main_loop
     assert loop.full_waits == full_waits
-    assert loop.other_vector_instructions <= loop.matrix_instructions / 4
+    assert loop.other_vector_instructions == 0
     between_products = re.split(r"v_mfma|v_wmma", "\n".join(loop.instructions))
     assert max(len(re.findall("(?m)^(ds|buffer)_", run)) for run in between_products) <= 4
 
