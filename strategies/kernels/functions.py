@@ -56,6 +56,8 @@ floor, trunc = _llvm("floor"), _llvm("trunc")
 exp2, log2 = _device("exp2"), _device("log2")
 fast_exp2 = _device("fast_exp2")
 """One instruction in place of six. A result that would be subnormal is zero."""
+fast_reciprocal = _device("fast_reciprocal")
+"""One instruction in place of ten, right to the last bit but one. Subnormals count as zero."""
 max_dropping_nan = _llvm("maxnum")
 """One instruction, where the maximum that keeps a NaN takes three."""
 
@@ -96,21 +98,35 @@ def sinh(x: Value) -> Value:
     return select(fabs(x) < 0.5, series, _half_exp(x) - _half_exp(-x))
 
 
+def sigmoid(x: Value) -> Value:
+    return fast_reciprocal(fast_exp2(x * -math.log2(math.e)) + 1.0)
+
+
 def tanh(x: Value) -> Value:
     series = x * _polynomial(x * x, [1, -1 / 3, 2 / 15, -17 / 315])
-    return select(fabs(x) < 0.2, series, copysign(1.0 - 2.0 / (exp(fabs(x) * 2.0) + 1.0), x))
+    return select(fabs(x) < 0.2, series, copysign(1.0 - 2.0 * sigmoid(fabs(x) * -2.0), x))
+
+
+def _erf_tail(x: Value) -> Value:
+    """1 - erf(|x|), by Abramowitz and Stegun 7.1.26."""
+    factor = _polynomial(
+        fast_reciprocal(multiply_add(fabs(x), number(0.3275911), number(1))),
+        [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429],
+    )
+    return T.Bind(factor * fast_exp2(x * x * -math.log2(math.e)))
 
 
 def erf(x: Value) -> Value:
-    """Abramowitz and Stegun 7.1.26, and Taylor's series near zero."""
+    """With Taylor's series near zero."""
     series = _odd_series(
         x, 5, lambda n: 2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1))
     )
-    tail = _polynomial(
-        1.0 / (fabs(x) * 0.3275911 + 1.0),
-        [0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429],
-    )
-    return select(fabs(x) < 0.4, series, copysign(1.0 - tail * exp(-x * x), x))
+    return select(fabs(x) < 0.4, series, copysign(1.0 - _erf_tail(x), x))
+
+
+def one_plus_erf(x: Value) -> Value:
+    tail = _erf_tail(x)
+    return select(x < 0.0, tail, 2.0 - tail)
 
 
 def _is_odd(whole: Value) -> Value:
@@ -246,7 +262,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log": log,
     "log1p": log1p,
     "pow": power,
-    "sigmoid": lambda x: 1.0 / (exp(-x) + 1.0),
+    "sigmoid": sigmoid,
     "erf": erf,
     "sin": lambda x: _sine(x, 0),
     "cos": lambda x: _sine(x, 1),
@@ -261,3 +277,5 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "acosh": lambda x: asinh(T.Bind(sqrt(x - 1.0) * sqrt(x + 1.0))),
     "atanh": lambda x: (log1p(x) - log1p(-x)) * 0.5,
 }
+KERNEL_FUNCTIONS = FUNCTIONS | {"one_plus_erf": one_plus_erf}
+"""With those that no task holds, and that only `activations.cheaper` brings in."""

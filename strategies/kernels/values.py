@@ -7,8 +7,9 @@ from itertools import count
 
 from tvm import tirx
 
+from strategies.kernels.activations import cheaper
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
-from strategies.kernels.functions import FUNCTIONS, constant, to_integer
+from strategies.kernels.functions import FUNCTIONS, KERNEL_FUNCTIONS, constant, to_integer
 from strategies.tasks.dtypes import count_in, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
@@ -103,6 +104,7 @@ class Vectors:
         if isinstance(node, Const):
             return [constant(node.value, node.dtype)]
         if isinstance(node, Op):
+            node = cheaper(node)
             args = [self._values(arg) for arg in node.args]
             width = max(len(arg) for arg in args)
             lanes = zip(*(arg * (width // len(arg)) for arg in args), strict=True)
@@ -119,7 +121,7 @@ class Vectors:
 
     def _apply(self, op: Op, args: Sequence[Value]) -> Value:
         if op.name != "cast":
-            return FUNCTIONS[op.name](*args)
+            return KERNEL_FUNCTIONS[op.name](*args)
         (value,), source = args, op.args[0].kind
         if op.kind == "bool":
             value = FUNCTIONS["ne"](value, tirx.const(0, source))

@@ -1,8 +1,11 @@
+import math
+
 import numpy as np
 import pytest
 
 from hwparams.dtypes import DTYPES
 from hwparams.products import find_product
+from strategies.kernels.activations import cheaper
 from strategies.kernels.functions import FUNCTIONS
 from strategies.tasks import reference
 from strategies.tasks.expression import Const, Load, apply
@@ -101,3 +104,27 @@ def test_sixteen_bit_results_round_to_nearest_even(dtype):
     np.testing.assert_array_equal(
         result.astype("f"), values.astype(DTYPES[dtype].numpy).astype("f")
     )
+
+
+ONE, HALF = Const(1), Const(0.5)
+GELU_FACTORS = {
+    "erf, divided": lambda x: apply("add", apply("erf", apply("div", x, Const(2**0.5))), ONE),
+    "erf, halved": lambda x: apply("add", HALF, apply("mul", apply("erf", x), HALF)),
+    "tanh": lambda x: apply("add", ONE, apply("tanh", x)),
+}
+
+
+@pytest.mark.parametrize(
+    ("form", "exact"),
+    [
+        ("erf, divided", lambda x: math.erfc(-x / 2**0.5)),
+        ("erf, halved", lambda x: math.erfc(-x) / 2),
+        ("tanh", lambda x: 1 + math.tanh(x)),
+    ],
+)
+def test_the_cheaper_forms_of_gelu_are_as_right(form, exact):
+    written = GELU_FACTORS[form](Const(3.0))
+    assert cheaper(written) != written
+    values = np.concatenate([whole_range(), np.linspace(-6, 6, 1001, dtype="f")])
+    expected = [exact(float(value)) for value in values]
+    np.testing.assert_allclose(on_the_chip(GELU_FACTORS[form], values), expected, 3e-7, 5e-7)

@@ -12,7 +12,8 @@ from tuner.compiler.code_object import read_resources
 from tuner.compiler.llvm import gpu_machine, optimise
 from tuner.compiler.lowering import TRIPLES, lower
 from tuner.compiler.matrix_calls import matrix_function
-from tuner.compiler.repairs import with_known_range
+from tuner.compiler.repairs import replaced, with_known_range
+from tuner.compiler.shuffles import shuffle_function
 from tuner.compiler.transfer_calls import transfer_functions, with_independent_lds_reads
 
 # Version 5 loads from ROCm 5.7 on; LLVM's default, 6, needs ROCm 6.3.
@@ -29,22 +30,16 @@ define internal i32 @gfx_keep_order() alwaysinline convergent {
   call void @llvm.amdgcn.sched.barrier(i32 0)
   ret i32 0
 }
-define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline convergent {
-  %low = call i32 @llvm.amdgcn.mbcnt.lo(i32 -1, i32 0)
-  %lane = call i32 @llvm.amdgcn.mbcnt.hi(i32 -1, i32 %low)
-  %other = xor i32 %lane, %mask
-  %address = shl i32 %other, 2
-  %mine = bitcast float %value to i32
-  %theirs = call i32 @llvm.amdgcn.ds.bpermute(i32 %address, i32 %mine)
-  %result = bitcast i32 %theirs to float
-  ret float %result
-}
 define internal float @gfx_exp2(float %x) alwaysinline {
   %result = call float @llvm.exp2.f32(float %x)
   ret float %result
 }
 define internal float @gfx_fast_exp2(float %x) alwaysinline {
   %result = call float @llvm.amdgcn.exp2.f32(float %x)
+  ret float %result
+}
+define internal float @gfx_fast_reciprocal(float %x) alwaysinline {
+  %result = call float @llvm.amdgcn.rcp.f32(float %x)
   ret float %result
 }
 define internal float @gfx_log2(float %x) alwaysinline {
@@ -83,15 +78,19 @@ def assemble(kernel: Kernel, arch: Architecture) -> Binary:
     body = with_known_range(lowered.body, "llvm.amdgcn.workgroup.id.x", kernel.workgroups)
     body = with_known_range(body, "llvm.amdgcn.workitem.id.x", kernel.threads)
     body = with_independent_lds_reads(body)
+    # Where a chip can, the launch leaves such arguments in registers, which saves a first load.
+    # LLVM adds a header that loads them under firmware that does not.
+    parameters = replaced(lowered.parameters, " noalias ", " inreg noalias ", "the parameters")
     source = f"""
 @lds = internal addrspace(3) global [{kernel.lds_bytes} x i8] undef, align 16
-define protected amdgpu_kernel void @{kernel.name}({lowered.parameters}) #0
+define protected amdgpu_kernel void @{kernel.name}({parameters}) #0
     !reqd_work_group_size !2 {{
 {body}}}
 attributes #0 = {{ convergent {" ".join(f'"{k}"="{v}"' for k, v in attributes.items())} }}
 !2 = !{{i32 {kernel.threads}, i32 1, i32 1}}
 {lowered.declarations}
 {matrix_function(kernel.instruction)}
+{shuffle_function(arch)}
 {transfer_functions(body, arch)}
 {_LIBRARY}"""
     target = gpu_machine(TRIPLES[arch.vendor], arch.name)

@@ -37,6 +37,10 @@ define internal float @gfx_fast_exp2(float %x) alwaysinline {
   %result = call float @llvm.nvvm.ex2.approx.ftz.f32(float %x)
   ret float %result
 }
+define internal float @gfx_fast_reciprocal(float %x) alwaysinline {
+  %result = call float @llvm.nvvm.rcp.approx.ftz.f(float %x)
+  ret float %result
+}
 define internal float @gfx_log2(float %x) alwaysinline {
   %result = call float @llvm.nvvm.lg2.approx.f(float %x)
   ret float %result

@@ -9,8 +9,9 @@ import numpy as np
 
 from hwparams.architectures import Architecture
 from strategies.tasks.dtypes import Array
+from tuner.emulator.memory import MAX_ACCESS_BYTES
 from tuner.emulator.runtime import MAILBOX_BYTES, jit, runtime
-from tuner.emulator.translation import MAX_ACCESS_BYTES, MAX_FRAME_BYTES, translate
+from tuner.emulator.translation import MAX_FRAME_BYTES, translate
 from tuner.errors import TrialError
 
 UNWRITTEN = -1

@@ -266,10 +266,9 @@ define void @cpu_post_permute(ptr %state, i32 %lane, i32 %value) {
   store i32 %value, ptr %slot
   ret void
 }
-define i32 @cpu_collect_permute(ptr %state, i32 %address, i32 %last_lane) {
+define i32 @cpu_collect_permute(ptr %state, i32 %wanted, i32 %last_lane) {
   %mailbox = call ptr @mailbox(ptr %state, i64 8192)
-  %word = lshr i32 %address, 2
-  %lane = and i32 %word, %last_lane
+  %lane = and i32 %wanted, %last_lane
   %slot = getelementptr i32, ptr %mailbox, i32 %lane
   %value = load i32, ptr %slot
   ret i32 %value

@@ -5,6 +5,7 @@ import subprocess
 from contextlib import closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from tvm import tirx
 from tvm.tirx.script import builder as T
@@ -23,6 +24,7 @@ from tests.kernels import FAMILIES, compiled_choice
 from tuner.compiler import amdgpu
 from tuner.compiler.llvm import assembly_of, gpu_machine, optimise
 from tuner.compiler.pipeline import compile_candidate, compile_program
+from tuner.emulator.machine import Argument, CpuKernel
 from tuner.errors import TrialError
 from tuner.workers import Pool
 
@@ -164,3 +166,33 @@ def test_llvm_killing_its_process_costs_only_that_candidate():
             pool.call(compile_candidate, task, gpu, "tiled", choice.knobs, deadline_s=120)
             == compiled
         )
+
+
+@pytest.mark.parametrize(("target", "through_lds"), [("gfx803", 2), ("gfx942", 2), ("gfx1100", 0)])
+def test_near_lanes_exchange_values_without_lds(target, through_lds, llvm_tools):
+    gpu = find_product(target)
+    masks = [1 << bit for bit in range(gpu.arch.wave_size.bit_length() - 1)]
+
+    def emit(kernel):
+        mine = kernel.bind(tirx.Cast("float32", kernel.integer(kernel.thread)))
+        for row, mask in enumerate(masks):
+            theirs = tirx.call_extern("float32", "gfx_shuffle_xor", mine, tirx.const(mask, "int32"))
+            kernel.store("out", kernel.integer(kernel.thread + 128 * row), theirs, 1)
+
+    (binary,) = compile_program(program(emit), gpu).kernels
+    out = Argument.output("out", np.zeros((len(masks), 128), "f"))
+    CpuKernel(binary.llvm_ir, "probe", gpu.arch).launch([out], np.arange(1), 128)
+    np.testing.assert_array_equal(out.data, [np.arange(128) ^ mask for mask in masks])
+    instructions = Assembly(binary.code).instructions
+    assert sum(text.startswith("ds_") for text in instructions) == through_lds
+    # The disassembler's reading of the controls, since the emulator has ours.
+    controls = set(re.findall(r"quad_perm:\S+|row_(?!mask)\S+", "\n".join(instructions)))
+    quads = {f"quad_perm:[{lanes}]" for lanes in ("1,0,3,2", "2,3,0,1", "3,2,1,0")}
+    assert controls == quads | {"row_half_mirror", "row_ror:8"}
+
+
+@pytest.mark.parametrize(("target", "preloads"), [("gfx942", True), ("gfx1100", False)])
+def test_arguments_are_preloaded_where_a_chip_can(target, preloads):
+    binary = convolution(target)
+    lengths = re.findall(r"kernarg_preload_length (\d+)", assembly_of(binary.llvm_ir, target))
+    assert lengths == [str(2 * len(binary.args))] * preloads

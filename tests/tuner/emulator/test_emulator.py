@@ -214,3 +214,41 @@ def test_a_candidate_is_checked_whole_or_by_sample(strategy, knobs, sampled, mon
                 r"store (<4 x float>) %(\S+), ptr addrspace\(1\)", negated, first.llvm_ir
             )
         )
+
+
+# Thread t loads element t + 1 of x, through a descriptor of all but its last 8 bytes.
+SHIFTED = """
+define amdgpu_kernel void @k(ptr addrspace(1) %x, ptr addrspace(1) %out) {
+entry:
+  %thread = call i32 @llvm.amdgcn.workitem.id.x()
+  %base = getelementptr float, ptr addrspace(1) %x, i32 1
+  %descriptor = call ptr addrspace(8) @llvm.amdgcn.make.buffer.rsrc.p8.p1(
+      ptr addrspace(1) %base, i16 0, i64 500, i32 159744)
+  %offset = mul i32 %thread, 4
+  %value = call float @llvm.amdgcn.raw.ptr.buffer.load.f32(
+      ptr addrspace(8) %descriptor, i32 %offset, i32 0, i32 0)
+  %target = getelementptr float, ptr addrspace(1) %out, i32 %thread
+  store float %value, ptr addrspace(1) %target, align 4
+  ret void
+}"""
+
+
+def test_a_buffer_load_reads_zeros_outside_its_range():
+    np.testing.assert_array_equal(reverse(SHIFTED), [*range(1, 126), 0, 0, 0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "arch", "detail"),
+    [
+        ("i64 500", "i64 512", "gfx942", "byte 512 of x, outside it"),
+        ("i64 500", "i64 502", "gfx942", "across the end of its range"),
+        ("%thread, 4", "%thread, 2", "gfx942", "misaligned"),
+        ("%offset, i32 0", "%offset, i32 4", "gfx942", "a second offset"),
+        ("i16 0", "i16 4", "gfx942", "not of plain bytes"),
+        ("i64 500", "i64 500", "gfx1100", "not of plain bytes on gfx1100"),
+    ],
+)
+def test_a_buffer_load_on_which_chips_may_differ_is_a_fault(old, new, arch, detail):
+    assert old in SHIFTED
+    with pytest.raises(TrialError, match=detail):
+        reverse(SHIFTED.replace(old, new), arch)
