@@ -35,6 +35,8 @@ from strategies.tasks.task import Buffer, Contraction, LoopNest
 REMOVING_GAP = 60_000
 """Just under the lowest number of fp16, which is the mildest mask that counts. Scores that differ
 by nearly as much could get through it, but 16 bits would not hold those."""
+MIN_KEYS_TO_SKIP = 256
+"""Among fewer keys, finding what a mask removes takes longer than walking it."""
 
 
 class Bound(IntEnum):
@@ -141,6 +143,11 @@ class Mask:
         if not self.band:
             return self.score
         return _replaced(self.score, self.band.condition, TRUE).transform(_without_zero_terms)
+
+    def offset_given(self, load: Load, value: int) -> float | None:
+        """Within the band, if nothing but that load decides it."""
+        offset = _replaced(self.score_in_band, Accumulator(), Const(0))
+        return _level(_replaced(offset, load, Const(value, load.kind)))
 
     @property
     def has_table(self) -> bool:

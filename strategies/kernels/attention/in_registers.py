@@ -334,16 +334,17 @@ class _Workgroup:
                 values.commit(held_values, value_window, self.first_column, block.start)
             # Loads end in order. Waiting for the mask must not mean waiting for a later block.
             walker.fetch_mask(block, self.pieces, int(self.scoring.piece_width))
-            kernel.barrier()
+            # Each load starts ahead of a barrier, past which no compiler puts it off.
             if is_doubled:
                 walker.fetch_next(block, fetch_ahead)
-                weights = self._weights(block, queries, key_window)
             else:
                 values.fetch(held_values, self.first_column, block.start)
-                weights = self._weights(block, queries, key_window)
+            kernel.barrier()
+            weights = self._weights(block, queries, key_window)
+            if not is_doubled:
                 values.commit(held_values, value_window, self.first_column, block.start)
-                kernel.barrier()
                 walker.fetch_next(block, fetch_ahead)
+                kernel.barrier()
             self._multiply(self.mixing, self.sums, weights, value_window, self.mixing.slices)
 
         walker.walk_blocks(take)

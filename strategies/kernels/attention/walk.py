@@ -24,13 +24,11 @@ from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import TRUE, Const, Load, Op, Reduce, apply
 from strategies.tasks.heads import regrouped
 from strategies.tasks.index import Axis, Index, ravel, volume
-from strategies.tasks.masks import Mask, split_gain
+from strategies.tasks.masks import MIN_KEYS_TO_SKIP, Mask, split_gain
 from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Buffer, LoopNest, SafeAttention, Task
 
 SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
-MIN_KEYS_TO_SKIP = 256
-"""Among fewer keys, finding what a mask removes takes longer than walking it."""
 LIKELY_SHARE_OF_KEYS = 0.75
 """That a mask leaves, where only its values can tell."""
 _KEYS_A_THREAD, _PARTS_A_THREAD = 32, 4
