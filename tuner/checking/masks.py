@@ -46,7 +46,7 @@ def _remove_ends(
     if key.extent < MIN_KEYS_TO_SKIP or key not in axes or load.guard != TRUE:
         return
     grid = Grid(axes, {}, np.float32)
-    end = key.extent - key.extent // _MARGIN
+    end = np.asarray(key.extent - key.extent // _MARGIN)
     queries = [axis for axis in body.scores.rows if axis in axes]
     if queries and keeps is not None:
         end = np.maximum(grid[queries[-1]] + 1 + key.extent - queries[-1].extent, 1)

@@ -16,7 +16,7 @@ from tvm import tirx
 
 from hwparams.gpu import Gpu
 from hwparams.matrix import instructions_of
-from hwparams.occupancy import Count, ceil_div, power_of_two_above
+from hwparams.occupancy import Count, ceil_div, power_of_two_above, register_limit
 from strategies.interface import Footprint, Knobs, product
 from strategies.kernels.attention.walk import Walk
 from strategies.kernels.attention.walker import BOUNDS, LOWEST, Block, Piece, Walker, scale_sums
@@ -36,7 +36,7 @@ from strategies.kernels.staging import Staging
 from strategies.kernels.teams import shuffle_xor
 from strategies.kernels.transposing import staging_for
 from strategies.kernels.values import narrow
-from strategies.tasks.expression import TRUE
+from strategies.tasks.expression import TRUE, Load
 from strategies.tasks.index import Index, as_index, volume
 from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Task
@@ -133,16 +133,34 @@ class InRegisters:
 
     @property
     def is_sensible(self) -> Count:
-        is_single_block = self.walk.most_blocks == 1
+        knobs, limit = self.knobs, register_limit(self.gpu.arch, self.threads)
+        # A single block is loaded all at once, and uses its queries only once.
+        suits_one_block = (knobs["buffers"] == 2) & (knobs["holds_queries"] == 0)
         return (
             reduce(np.logical_and, [staging.fits for staging in self.stagings])
             & self.walk.is_sensible
             & (self.threads <= MAX_THREADS)
-            & ~(
-                is_single_block
-                & ((self.knobs["buffers"] == 1) | (self.knobs["holds_queries"] == 1))
-            )
+            & ((self.walk.most_blocks > 1) | suits_one_block)
+            & (self._registers <= limit)
         )
+
+    @property
+    def _query_words(self) -> Count:
+        return self.head_slices * self.scoring.blocks_down * self.scoring.operand_words
+
+    @property
+    def _registers(self) -> Count:
+        """A low guess. What needs more by it is sure to spill, and is very slow to compile."""
+        knobs, (_, keys, values) = self.knobs, self.stagings
+        scores, sums = (e.pieces * e.piece_width for e in (self.scoring, self.mixing))
+        staged = np.where(
+            knobs["buffers"] == 1,
+            np.maximum(keys.registers, values.registers),
+            keys.registers + values.registers,
+        )
+        operands = knobs["holds_queries"] * self._query_words + 4 * self.mixing.operand_words
+        masks = scores * bool(self.walk.edge_score.find(Load))
+        return 30 + scores + masks + sums + staged + operands
 
     @property
     def footprint(self) -> Footprint:
@@ -152,9 +170,8 @@ class InRegisters:
         scores, sums = (engine.pieces * engine.piece_width for engine in (scoring, mixing))
         # The keys' tile is padded to a power of two, but only its real slices are multiplied.
         real_share = self.head_slices / scoring.slices
-        query_words = self.head_slices * scoring.blocks_down * scoring.operand_words
         key_words = self.head_slices * scoring.blocks_across * scoring.operand_words
-        reads = (key_words + (1 - holds) * query_words) / 4
+        reads = (key_words + (1 - holds) * self._query_words) / 4
         reads += mixing.right_chunks
 
         def total(name: str) -> Count:
@@ -163,18 +180,12 @@ class InRegisters:
         softmax = scores * (7 + walk.mask_instructions + 2 * scoring.row.repeats) + sums
         issued = total("matrix_instructions") * self.gpu.arch.matrix_overlap
         per_block = 40 + softmax + reads + issued + keys.instructions + values.instructions
-        staged = np.where(
-            knobs["buffers"] == 1,
-            np.maximum(keys.registers, values.registers),
-            keys.registers + values.registers,
-        )
-        operands = holds * query_words + 4 * scoring.operand_words
         lds_bytes = np.maximum(self._walked_bytes, self.queries_start + queries.lds_bytes)
         return Footprint(
             workgroups=walk.workgroups,
             threads=self.threads,
             lds_bytes=np.maximum(lds_bytes, walk.skips * self.threads * BOUNDS * 4),
-            registers=30 + scores * (1 + (walk.mask_bytes > 0)) + sums + staged + operands,
+            registers=self._registers,
             vector_bytes=16,
             multiply_adds=0,
             other_instructions=100 + queries.instructions + 3 * sums + blocks * per_block,
