@@ -6,12 +6,13 @@ run of memory. The contraction then needs neither masks nor single loads.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 
 from hwparams.gpu import Gpu
 from hwparams.occupancy import ceil_div, round_up
 from strategies.interface import Footprint, Knobs, PackedWeight, Program, Strategy
 from strategies.kernels.nest import elementwise_schedule, nest_footprint, nest_kernel
-from strategies.kernels.tiling import Tiling, any_tiles
+from strategies.kernels.tiling import RECENT_TASKS, Tiling, any_tiles
 from strategies.kernels.values import VECTOR_BYTES
 from strategies.tasks.convolution import Convolution
 from strategies.tasks.dtypes import count_in
@@ -29,6 +30,7 @@ class _Stem:
     tiling: Tiling
 
     @staticmethod
+    @lru_cache(RECENT_TASKS)
     def of(task: Task, channels: int) -> "_Stem":
         """`channels` is what the image's are padded to."""
         convolution = Convolution.of(task)

@@ -11,7 +11,7 @@ hold it. The last kernel computes such a tile again, as a plain convolution.
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from itertools import product as pairs
 
 from tvm import tirx
@@ -24,7 +24,7 @@ from strategies.kernels.epilogue import Epilogue
 from strategies.kernels.functions import fabs, number, select
 from strategies.kernels.nest import accumulate
 from strategies.kernels.staging import Source
-from strategies.kernels.tiling import Tiling, any_tiles
+from strategies.kernels.tiling import RECENT_TASKS, Tiling, any_tiles
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis
 from strategies.tasks.convolution import Convolution
 from strategies.tasks.dtypes import bytes_of, count_in
@@ -107,9 +107,7 @@ class _Winograd:
 
     @staticmethod
     def of(task: Task, knobs: Knobs) -> "_Winograd":
-        convolution = Convolution.of(task)
-        assert convolution is not None
-        return _Winograd(task, convolution, knobs["tile"], bool(knobs["fused"]))
+        return _variant(task, knobs["tile"], bool(knobs["fused"]))
 
     @cached_property
     def spots(self) -> tuple[Axis, Axis]:
@@ -337,6 +335,13 @@ class _Winograd:
         ]
         middle = self.tiling.program("winograd", gpu, knobs, buffers).kernels
         return Program((*transforms[:-1], *middle, transforms[-1]), workspaces)
+
+
+@lru_cache(RECENT_TASKS)
+def _variant(task: Task, size: int, fused: bool) -> _Winograd:
+    convolution = Convolution.of(task)
+    assert convolution is not None
+    return _Winograd(task, convolution, size, fused)
 
 
 def _variants(task: Task) -> list[Knobs]:

@@ -32,10 +32,9 @@ from strategies.tasks.task import Contraction, LoopNest, loaded_bytes, stored_by
 EXCHANGE_BYTES = 32 * 1024
 """LDS that the groups may take to add their sums, even where the tiles need less."""
 MAX_ALU_PER_MATRIX = 2
-MAX_PREFETCHING_SPLITS = 6
+MAX_SPLITS_WITH_HIDING = 6
 MAX_PREFETCHED_BLOCKS = 18
 MIN_INTERLEAVED_STEPS = 4
-"""That loop prepares one step more than there are, which a short one cannot afford."""
 EARLY_FETCH_SUMS = 32
 """A thread that finishes no more sums than this loads its bias and residual at the start."""
 
@@ -121,16 +120,21 @@ class TiledContraction:
         return ceil_div(self.engine.pieces, self.engine.groups) * self.engine.piece_width
 
     @property
-    def _waits_for_loads(self) -> Count:
-        """Whether loading more than a step ahead can help. Many splits bring many workgroups,
-        which hide each other's loads, and a large tile's products outlast a load."""
+    def _hides_enough(self) -> Count:
+        """Whether a deeper prefetch, or the interleaved loop, can be worth its price.
+
+        Many splits bring many workgroups, which hide each other's loads. A large tile's products
+        outlast a load. The interleaved loop prepares one step more than there are.
+        """
         engine, pipeline = self.engine, self.pipeline
+        few_splits = pipeline.splits <= MAX_SPLITS_WITH_HIDING
+        if self.is_interleaved:
+            return few_splits & (self.steps >= MIN_INTERLEAVED_STEPS)
         blocks = (
             engine.blocks_down * engine.blocks_across if isinstance(engine, MatrixEngine) else 1
         )
-        return (pipeline.splits <= MAX_PREFETCHING_SPLITS) & (
-            pipeline.prefetch * blocks <= MAX_PREFETCHED_BLOCKS
-        )
+        is_small = pipeline.prefetch * blocks <= MAX_PREFETCHED_BLOCKS
+        return (pipeline.prefetch == 1) | (few_splits & is_small)
 
     @property
     def is_sensible(self) -> Count:
@@ -142,8 +146,7 @@ class TiledContraction:
             & right.fits
             & ((pipeline.splits - 1) * self.steps * self.step_depth < volume(self.body.depth))
             & (np.maximum(pipeline.buffers, pipeline.prefetch) <= self.steps)
-            & ((pipeline.prefetch == 1) | self._waits_for_loads)
-            & (self.steps >= (MIN_INTERLEAVED_STEPS if self.is_interleaved else 1))
+            & self._hides_enough
             & ((pipeline.splits == 1) | (unsplit < 2 * self.gpu.compute_units))
         )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 
@@ -35,6 +36,8 @@ MAX_THREADS = 512
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 32, 64)
 BLOCK_BYTES = 64
 MAX_WAVES_LOADING_ALIKE = 2
+RECENT_TASKS = 64
+"""Every family of a space needs a task's operands, and working them out takes milliseconds."""
 Tiles = Callable[[Architecture, str], list[Knobs]]
 
 
@@ -73,19 +76,36 @@ class Tiling:
     """See `Source.counts`."""
 
     @staticmethod
+    @lru_cache(RECENT_TASKS)
     def of(task: Task) -> "Tiling":
         assert isinstance(task.body, Contraction)
         return Tiling(task.body, packs_right=task.is_constant(task.body.right))
 
+    @cached_property
+    def _plain_sources(self) -> tuple[Source, Source]:
+        body = self.body
+        left = Source(body.left, body.rows, body.depth, self.left_counts)
+        return left, Source(body.right, (body.column,), body.depth)
+
+    @cached_property
+    def _packings(self) -> Callable[[int], tuple[Source, PackedWeight]]:
+        return cache(self._packed)
+
     def _right(self, engine: Engine) -> tuple[Source, list[PackedWeight]]:
-        body, dtype = self.body, self.body.dtype
-        _, _, columns, depth = body.sizes
         if not self.packs_right:
-            return Source(body.right, (body.column,), body.depth), []
+            return self._plain_sources[1], []
         # Whole vectors, with zeros past the edges, in the direction that LDS has them.
-        block = count_in(BLOCK_BYTES, dtype) if engine.right.run(along_depth=True) > 1 else 1
+        along_depth = engine.right.run(along_depth=True) > 1
+        block = count_in(BLOCK_BYTES, self.body.dtype) if along_depth else 1
         if isinstance(engine, MatrixEngine) and engine.direct and engine.row.lines_first:
             block = engine.right.chunk  # Neighbouring lanes load neighbouring columns.
+        source, packed = self._packings(block)
+        return source, [packed]
+
+    def _packed(self, block: int) -> tuple[Source, PackedWeight]:
+        """The right operand, with `block` neighbouring elements of each column together."""
+        body, dtype = self.body, self.body.dtype
+        _, _, columns, depth = body.sizes
         column = Axis(
             "column", round_up(columns, count_in(VECTOR_BYTES, dtype) if block == 1 else 1)
         )
@@ -96,15 +116,14 @@ class Tiling:
         buffer = Buffer("packed", dtype, volume(axes), constant=True)
         packed = PackedWeight(buffer, LoopNest.filling(buffer, axes, only_where(inside, value)))
         source = Source(Load(buffer.name, ravel(axes), dtype), (column,), (blocks, in_block))
-        return source, [packed]
+        return source, packed
 
     def weights(self, gpu: Gpu, knobs: Knobs) -> list[PackedWeight]:
         return self._right(engine_of(gpu.arch, knobs))[1]
 
     def tiled(self, gpu: Gpu, knobs: Knobs) -> TiledContraction:
         engine = engine_of(gpu.arch, knobs)
-        left = Source(self.body.left, self.body.rows, self.body.depth, self.left_counts)
-        sources = left, self._right(engine)[0]
+        sources = self._plain_sources[0], self._right(engine)[0]
         pipeline = Pipeline(**{f.name: knobs[f.name] for f in fields(Pipeline) if f.name in knobs})
         return TiledContraction(self.body, sources, gpu, engine, pipeline)
 
