@@ -3,8 +3,10 @@
 python -m benchmarks.against_triton [--triton-python PYTHON] [CHIP...]
 
 The work is a 4096^3 GEMM, and attention with 16 heads of 2048 x 128, both in fp16. Ours is the
-candidate with the best estimate. Counts are of a wave, for each 2^20 multiply-adds of its matrix
-instructions. A full wait is one for all global loads; conflicts are the cycles that LDS loses.
+candidate with the best estimate, which may take a smaller tile to fill the chip evenly; so for the
+GEMM there is also our best with Triton's tile. Counts are of a wave, for each 2^20 multiply-adds
+of its matrix instructions. A full wait is one for all global loads; conflicts are the cycles that
+LDS loses, or `?` where an address passes through memory or an instruction that is not known.
 """
 
 import argparse
@@ -21,6 +23,8 @@ from benchmarks.assembly import Assembly, declared
 from benchmarks.bank_conflicts import main_loop_conflicts
 from hwparams.gpu import Gpu
 from hwparams.products import find_product
+from strategies.kernels.matrix_engine import MAX_SUMS
+from strategies.kernels.tiling import engine_of
 from strategies.tasks.task import Task
 from tuner.compiler.pipeline import compile_candidate
 from tuner.errors import TrialError
@@ -53,11 +57,22 @@ def task_named(name: str) -> Task:
     return max(default_graph(model, None).tasks, key=lambda task: task.flops)
 
 
-def best_estimated(task: Task, gpu: Gpu) -> tuple[Candidate, bytes]:
+def has_tile(choice: Candidate, gpu: Gpu, tile: list[int]) -> bool:
+    """Whether it has these rows, columns and depth, and like Triton's the most sums a thread."""
+    if choice.strategy != "matrix":
+        return False
+    engine = engine_of(gpu.arch, choice.knobs)
+    is_full = engine.pieces * engine.piece_width == MAX_SUMS
+    return is_full and [engine.left.outer, engine.right.outer, engine.left.depth] == tile
+
+
+def best_estimated(task: Task, gpu: Gpu, tile: list[int] | None = None) -> tuple[Candidate, bytes]:
     """The first that passes validation, and the code of its kernel with the matrix loop."""
     candidates = Candidates(task, gpu)
     for number in np.argsort(candidates.estimates_us, kind="stable"):
         choice = candidates[number]
+        if tile and not has_tile(choice, gpu, tile):
+            continue
         try:
             compiled = compile_candidate(task, gpu, choice.strategy, choice.knobs)
         except TrialError:
@@ -85,7 +100,7 @@ def counts(code: bytes, gpu: Gpu) -> list[str]:
 
 
 def print_row(label: str, cells: list[str]) -> None:
-    print(f"{label:26}", *(f"{cell:>10}" for cell in cells), flush=True)
+    print(f"{label:36}", *(f"{cell:>10}" for cell in cells), flush=True)
 
 
 def main() -> None:
@@ -99,11 +114,15 @@ def main() -> None:
     for chip in options.chips:
         gpu = find_product(chip)
         with tempfile.TemporaryDirectory() as folder:
-            subprocess.run([options.triton_python, script, chip, folder], check=True)
+            command = [options.triton_python, "-W", "ignore", str(script), chip, folder]
+            tile = [int(side) for side in subprocess.check_output(command).split()]
             for name, task in tasks.items():
-                choice, code = best_estimated(task, gpu)
-                choices.append(f"{chip} {name}: {choice.strategy} {choice.knobs}")
-                print_row(f"{chip} {name} gfxtune", counts(code, gpu))
+                ours = {"gfxtune": best_estimated(task, gpu)}
+                if name == "gemm":
+                    ours["gfxtune, Triton's tile"] = best_estimated(task, gpu, tile)
+                for label, (choice, code) in ours.items():
+                    choices.append(f"{chip} {name} {label}: {choice.strategy} {choice.knobs}")
+                    print_row(f"{chip} {name} {label}", counts(code, gpu))
                 theirs = Path(folder, f"{name}.hsaco").read_bytes()
                 print_row(f"{chip} {name} Triton", counts(theirs, gpu))
     print(*choices, sep="\n")
