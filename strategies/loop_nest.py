@@ -8,6 +8,7 @@ from hwparams.gpu import Gpu
 from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powers_of_two, product
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
 from strategies.tasks.index import volume
+from strategies.tasks.sums import streamlined
 from strategies.tasks.task import Attention, Contraction, LoopNest, Task
 
 NARROW_COLUMNS = 8
@@ -16,7 +17,7 @@ NARROW_COLUMNS = 8
 
 def _nest(task: Task) -> LoopNest:
     assert not isinstance(task.body, Attention)
-    return task.body.as_loop_nest()
+    return streamlined(task.body) if isinstance(task.body, LoopNest) else task.body.as_loop_nest()
 
 
 def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:

@@ -16,11 +16,12 @@ from hwparams.occupancy import Count, ceil_div
 from strategies.interface import Footprint, Kernel
 from strategies.kernels.builder import KernelBuilder, Value, build_kernel, multiply_add
 from strategies.kernels.functions import FUNCTIONS
+from strategies.kernels.passes import SECTOR_BYTES, bytes_an_element, passes_of
 from strategies.kernels.teams import Teams, exchange_bytes
 from strategies.kernels.values import VECTOR_BYTES, Vectors, lane_axis, nearest_inside
 from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import Load, Op, Reduce, apply, both, cast, find_in, within
-from strategies.tasks.index import Axis, Index, ravel, substitute, unravel, volume
+from strategies.tasks.index import Axis, Index, substitute, unravel, volume
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer, LoopNest, loaded_bytes, stored_bytes
 
@@ -60,13 +61,6 @@ def _summed_as(reduction: Reduce) -> str:
     return "float32" if reduction.kind == "float32" else "int64"
 
 
-def _outside_reductions(node: Node) -> Iterator[Node]:
-    if not isinstance(node, Reduce):
-        for child in node.children:
-            yield from _outside_reductions(child)
-        yield node
-
-
 @lru_cache(4096)
 def widest_run(access: Load, axes: tuple[Axis, ...], limit: int = VECTOR_BYTES) -> int:
     """How many consecutive points of `axes` one vector access can serve."""
@@ -80,56 +74,62 @@ def widest_run(access: Load, axes: tuple[Axis, ...], limit: int = VECTOR_BYTES) 
 
 
 def _access_cost(
-    access: Load, axes: Sequence[Axis], vector_axes: Sequence[Axis], width: Count
+    access: Load, axes: tuple[Axis, ...], width: Count, neighbours: Count
 ) -> tuple[Count, Count]:
-    """(instructions, bytes moved) of one thread's access to a vector along `vector_axes`."""
-    size = DTYPES[access.dtype].bits / 8
-    if not set(vector_axes) & set(access.find(Axis)):
-        return 1, size / 4
-    run = widest_run(access, tuple(vector_axes))
-    position = ravel(vector_axes)
-    fastest = [axis for axis in axes if position.step(axis) == 1]
-    strided = bool(fastest) and abs(access.index.step(fastest[0])) > 2
-    # A strided access drags in a 32-byte sector for each element.
-    return np.where(run >= width, 1, width), width * (32 if strided else size)
+    """(instructions, bytes moved) of one thread's access to a vector along `axes`, where so many
+    adjacent threads take adjacent vectors."""
+    if set(axes).isdisjoint(access.find(Axis)):
+        return 1, DTYPES[access.dtype].bits / 8 / 4
+    moved = bytes_an_element(access, axes)
+    together = np.clip(neighbours * width, 1, len(moved))
+    count = ceil_div(width, widest_run(access, axes))
+    # Each instruction touches all the sectors that the vectors lie in.
+    return count, width * np.minimum(count * moved[together - 1], SECTOR_BYTES)
 
 
 def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -> Footprint:
-    passes = [(r.axes, list(_outside_reductions(r.body))) for r in nest.reductions]
-    results = {store.place for store in nest.stores}
-    finishing = [node for value in nest.values for node in _outside_reductions(value)]
-    passes.append((nest.columns, [*finishing, *results]))
+    width, row_width = schedule.width, schedule.row_width
+    teams, rows = schedule.threads // schedule.members, nest.rows
     instructions = traffic = round_trips = registers = 0
-    for axes, nodes in passes:
-        trips = schedule.trips(axes)
-        accesses = {node for node in nodes if isinstance(node, Load)}
-        operations = 1 + len({node for node in nodes if isinstance(node, Op)})
-        instructions = instructions + trips * operations * schedule.width
-        for access in accesses:
-            along = _access_cost(access, axes, axes, schedule.width)
-            across = _access_cost(access, nest.rows, nest.rows, schedule.width)
+    for each in (passes := passes_of(nest)):
+        trips = schedule.trips(each.axes)
+        instructions = instructions + trips * (1 + each.operations) * width
+        instructions = instructions + each.row_operations * row_width
+        waits = in_flight = 0
+        for access in each.accesses:
+            along = _access_cost(access.place, each.axes, width, schedule.members)
+            across = _access_cost(access.place, rows, width, teams)
             count, moved = (
                 np.where(schedule.along, *pair) for pair in zip(along, across, strict=True)
             )
-            instructions = instructions + trips * count * (4 + len(access.index.terms))
-            traffic = traffic + trips * moved
-        round_trips = round_trips + (accesses != results) * ceil_div(trips, MAX_UNROLL)
-        in_flight = np.minimum(trips, MAX_UNROLL) * len(accesses) * schedule.width
+            times = trips if access.moves else 1
+            in_flight = in_flight + np.minimum(times, MAX_UNROLL) * width
+            if access.repeats:
+                times = np.where(trips <= MAX_UNROLL, 0, times)
+            instructions = instructions + times * count * (4 + len(access.place.index.terms))
+            traffic = traffic + times * moved
+            waits = np.maximum(waits, access.is_load * ceil_div(times, MAX_UNROLL))
+        round_trips = round_trips + waits
         registers = np.maximum(registers, np.minimum(24 + in_flight, 128))
+    places = (access.place for each in passes for access in each.accesses)
+    largest = max(places, key=lambda place: volume(place.index.find(Axis)))
     lds_bytes = schedule.lds_bytes(nest, arch)
-    exchanges = (len(passes) - 1) * np.log2(schedule.members)
+    reductions = len(nest.reductions)
+    shuffles = np.log2(schedule.members)
+    lds_reads = np.minimum(schedule.members, schedule.threads // arch.wave_size) * (lds_bytes > 0)
+    exchanged = reductions * row_width
     return Footprint(
         workgroups=schedule.workgroups(nest),
         threads=schedule.threads,
         lds_bytes=lds_bytes,
         registers=registers,
-        vector_bytes=np.minimum(bytes_of(schedule.width, nest.stores[0].dtype), VECTOR_BYTES),
+        vector_bytes=np.minimum(bytes_of(width, largest.dtype), VECTOR_BYTES),
         multiply_adds=0,
-        other_instructions=20 + instructions + exchanges * schedule.row_width * 8,
-        lds_traffic_bytes=exchanges * schedule.threads * schedule.row_width * 4,
+        other_instructions=20 + instructions + exchanged * (shuffles * 8 + lds_reads),
+        lds_traffic_bytes=exchanged * (shuffles + lds_reads) * schedule.threads * 4,
         cache_traffic_bytes=traffic * schedule.threads,
         round_trips=round_trips,
-        barriers=2 * (len(passes) - 1) * (lds_bytes > 0),
+        barriers=2 * reductions * (lds_bytes > 0),
         memory_bytes=loaded_bytes(*nest.values) + stored_bytes(nest.stores),
     )
 

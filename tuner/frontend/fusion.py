@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from strategies.tasks.expression import Accumulator, Op, Reduce, free_axes
-from strategies.tasks.index import Axis, Index, dot, volume
+from strategies.tasks.index import Axis, Index, dot, ravel, substitute, volume
 from strategies.tasks.node import Node
+from strategies.tasks.sums import divided_axis, with_axis_replaced
 from strategies.tasks.task import Contraction
 from tuner.frontend.tensors import (
     Read,
@@ -41,7 +42,18 @@ class Fused:
 
 
 def _small(value: Node) -> bool:
-    return all(count < MAX_FUSED_NODES for count, _ in enumerate(value.walk()))
+    """A reduction counts once, since a kernel makes it once however often an activation uses it."""
+    reductions, pending = set[Node](), [value]
+    for _ in range(MAX_FUSED_NODES):
+        node = pending.pop()
+        if not isinstance(node, Reduce):
+            pending += node.children
+        elif node not in reductions:
+            reductions.add(node)
+            pending.append(node.body)
+        if not pending:
+            return True
+    return False
 
 
 def reachable(outputs: Iterable[Tensor]) -> list[Tensor]:
@@ -137,6 +149,53 @@ def _inlined(producer: Tensor, into: Fused) -> Node | None:
     return None if reduces and conditional else value
 
 
+def _sources(reads: Iterable[Read], size: int) -> set[Tensor]:
+    """The tensors of that size that are read, and those that they come from with no product."""
+    found, pending = set[Tensor](), list(reads)
+    while pending:
+        tensor = pending.pop().tensor
+        if tensor.size == size and tensor not in found:
+            found.add(tensor)
+            pending += reads_of(tensor.value) if isinstance(tensor.value, Node) else []
+    return found
+
+
+def _normalises(producer: Tensor, kernel: Fused) -> bool:
+    """Whether the producer sums up the very elements that the kernel works on."""
+    points = volume(kernel.axes)
+    return bool(_sources(reads_of(producer.value), points) & _sources(kernel.reads, points))
+
+
+def _by_groups(kernel: Fused, producer: Tensor) -> Fused:
+    """The kernel, with an axis for the producer's rows where those are groups of its points. In a
+    group norm, the channels become the groups and the channels of a group."""
+    if kernel.product or not isinstance(producer.value, Reduce):
+        return kernel
+    reads = [read for read in kernel.reads if read.tensor is producer]
+    divided = divided_axis(reads, kernel.axes)
+    if divided is None or not _normalises(producer, kernel):
+        return kernel
+    axis, factors = divided
+    point = {axis: ravel(factors)}
+    grouped = replace(
+        kernel,
+        axes=with_axis_replaced(kernel.axes, axis, factors),
+        value=substitute(kernel.value, point),
+        coordinates=tuple(substitute(each, point) for each in kernel.coordinates),
+    )
+    return _by_groups(grouped, producer)
+
+
+def _absorb(kernel: Fused, producer: Tensor) -> bool:
+    """Has the kernel compute the producer in place, and returns whether that could be done."""
+    grouped = _by_groups(kernel, producer)
+    if (value := _inlined(producer, grouped)) is None:
+        return False
+    kernel.axes, kernel.coordinates, kernel.value = grouped.axes, grouped.coordinates, value
+    kernel.operators.append(producer)
+    return True
+
+
 def _alone(tensor: Tensor) -> Fused:
     assert isinstance(tensor.value, Node)
     order = sorted(zip(tensor.strides, tensor.axes, strict=True), key=lambda pair: -pair[0])
@@ -166,15 +225,11 @@ def fuse(needed: Iterable[Tensor], assembled: Collection[Tensor] = ()) -> list[F
             kernel = contractions[tensor]
         elif tensor in taken:
             continue
-        elif (
-            not tensor.must_reach_memory
-            and len(users[tensor]) == 1
-            and (value := _inlined(tensor, kernel := next(iter(users[tensor]))))
-        ):
-            kernel.value = value
-            kernel.operators.append(tensor)
-        else:
+        elif tensor.must_reach_memory or len(users[tensor]) != 1:
             kernel = _alone(tensor)
+        else:
+            (reader,) = users[tensor]
+            kernel = reader if _absorb(reader, tensor) else _alone(tensor)
         if kernel.output is tensor:
             kernels.append(kernel)
         for read in kernel.reads:

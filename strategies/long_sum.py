@@ -1,0 +1,167 @@
+"""Long reductions with few rows, which one team a row cannot spread over the GPU.
+
+That is a group norm, a global pooling, or a softmax over a vocabulary. `tasks/partial_sums.py`
+rewrites such a nest as several with many rows, and each of those is a kernel of the loop-nest kind.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+
+from hwparams.gpu import Gpu
+from hwparams.occupancy import Count, ceil_div
+from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powers_of_two, product
+from strategies.kernels.nest import MAX_UNROLL, NestSchedule, nest_footprint, nest_kernel
+from strategies.tasks.index import volume
+from strategies.tasks.partial_sums import Split, Stage, Walk, can_split, split
+from strategies.tasks.sums import streamlined
+from strategies.tasks.task import LoopNest, Task
+
+MIN_ROW_LENGTH = 512
+MIN_TERMS = 1 << 15
+"""Fewer, in all rows together, take less time than a second launch."""
+ROWS_TO_FILL_A_CU = 4, 128
+"""With so many rows for each compute unit nothing needs splitting: if a row is one run of memory,
+and if its neighbours in memory are other rows, which a workgroup must take together."""
+TERMS_A_WORKGROUP = 1 << 10, 1 << 16
+"""The range that is worth trying."""
+TERMS_ACROSS_ROWS = 64
+"""A usual number of rows side by side for a workgroup to take."""
+MAX_COLUMN_TRIPS = 8
+MERGE_THREADS = 256
+WIDTHS = 1, 2, 4, 8
+
+_split = lru_cache(256)(split)
+
+
+@dataclass(frozen=True)
+class _Schedule:
+    threads: Count
+    members: Count
+    """Threads that share a part."""
+    width: Count
+    length: int
+    """Of the parts that are reduced."""
+    column_length: int
+    """Of the parts in which the columns are computed; zero if there are none."""
+    merges_apart: int
+    """1 if a kernel of its own merges the partial results before the columns are computed."""
+
+    def of_parts(self, walk: Walk) -> NestSchedule:
+        return NestSchedule(self.threads, self.members, self.width, int(walk.along))
+
+    def of_columns(self, sums: Walk, columns: Walk) -> NestSchedule:
+        """Where the result lies the other way round from the input, the teams do too."""
+        if sums.along == columns.along:
+            return self.of_parts(columns)
+        members = self.threads if columns.along else self.threads // max(WIDTHS)
+        return NestSchedule(self.threads, members, self.width, int(columns.along))
+
+    def split(self, nest: LoopNest) -> Split:
+        return _split(nest, int(self.length), int(self.column_length), bool(self.merges_apart))
+
+
+def _merge_schedule(merge: LoopNest, gpu: Gpu) -> NestSchedule:
+    """It has little to do, and is bound by latency: as few trips as can be."""
+    most = min(MERGE_THREADS, gpu.arch.max_threads, volume(merge.reductions[0].axes))
+    members = powers_of_two(1, most)[-1]
+    return NestSchedule(max(members, gpu.arch.wave_size), members, width=1, along=1)
+
+
+def _nest(task: Task) -> LoopNest:
+    assert isinstance(task.body, LoopNest)
+    return streamlined(task.body)
+
+
+def _launches(task: Task, gpu: Gpu, knobs: Knobs) -> Iterator[tuple[str, LoopNest, NestSchedule]]:
+    nest, schedule = _nest(task), _Schedule(**knobs)
+    sums = Walk.over_sums(nest)
+    for number, (stage, each) in enumerate(schedule.split(nest).nests):
+        if stage is Stage.PARTS:
+            launch = schedule.of_parts(sums)
+        elif stage is Stage.MERGE:
+            launch = _merge_schedule(each, gpu)
+        else:
+            launch = schedule.of_columns(sums, Walk.over_columns(nest))
+        yield f"{stage.value}{number}", each, launch
+
+
+def _is_long_with_few_rows(nest: LoopNest, gpu: Gpu) -> bool:
+    walk, rows = Walk.over_sums(nest), volume(nest.rows)
+    length = volume(nest.reductions[0].axes)
+    along_limit, across_limit = (count * gpu.compute_units for count in ROWS_TO_FILL_A_CU)
+    is_few = rows < along_limit if walk.along else rows * volume(walk.apart) < across_limit
+    return is_few and length >= MIN_ROW_LENGTH and rows * length >= MIN_TERMS
+
+
+def _terms_a_workgroup(walk: Walk, length: int) -> int:
+    return length if walk.along else length * TERMS_ACROSS_ROWS
+
+
+def _lengths(nest: LoopNest, gpu: Gpu) -> Iterator[tuple[int, int, int]]:
+    """(length, column_length, merges_apart) of each family."""
+    sums, (fewest, most) = Walk.over_sums(nest), TERMS_A_WORKGROUP
+    for length in powers_of_two(2, volume(sums.cut) - 1):
+        terms = _terms_a_workgroup(sums, length)
+        if not fewest <= terms <= most:
+            continue
+        if not nest.columns:
+            yield length, 0, 0
+            continue
+        column_length = terms // _terms_a_workgroup(Walk.over_columns(nest), 1)
+        yield length, column_length, 0
+        yield length, column_length, 1
+        # Shorter parts overlap their loads, arithmetic and stores better.
+        yield length, column_length // 4, 1
+
+
+def _fits(schedule: NestSchedule, length: int, max_trips: int) -> Count:
+    """Whether no thread is idle, and each can have all of its loads in flight at once."""
+    per_trip = schedule.members * schedule.width // schedule.row_width
+    return (per_trip <= length) & (ceil_div(length, per_trip) <= max_trips)
+
+
+def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
+    body = task.body
+    if not isinstance(body, LoopNest) or not body.reductions:
+        return
+    if max(volume(reduction.axes) for reduction in body.reductions) < MIN_ROW_LENGTH:
+        return
+    if not can_split(nest := _nest(task)) or not _is_long_with_few_rows(nest, gpu):
+        return
+    teams = product(
+        threads=powers_of_two(gpu.arch.wave_size, 1024),
+        members=powers_of_two(1, 1024),
+        width=WIDTHS,
+    )
+    sums = Walk.over_sums(nest)
+    for length, column_length, merges_apart in _lengths(nest, gpu):
+        lengths = {"length": length, "column_length": column_length, "merges_apart": merges_apart}
+        schedule = _Schedule(**(knobs := teams | lengths))
+        is_team = np.equal if sums.along else np.less
+        wanted = is_team(schedule.members, schedule.threads)
+        wanted &= _fits(schedule.of_parts(sums), length, MAX_UNROLL)
+        if nest.columns:
+            columns = schedule.of_columns(sums, Walk.over_columns(nest))
+            wanted &= _fits(columns, column_length, MAX_COLUMN_TRIPS)
+        yield keep(knobs, wanted)
+
+
+def footprints(task: Task, gpu: Gpu, knobs: Knobs) -> list[Footprint]:
+    launches = _launches(task, gpu, knobs)
+    return [nest_footprint(nest, gpu.arch, schedule) for _, nest, schedule in launches]
+
+
+def build(task: Task, gpu: Gpu, knobs: Knobs) -> Program:
+    workspaces = tuple(_Schedule(**knobs).split(_nest(task)).workspaces)
+    buffers = task.buffers | {buffer.name: buffer for buffer in workspaces}
+    kernels = (
+        nest_kernel(name, nest, buffers, gpu.arch, schedule)
+        for name, nest, schedule in _launches(task, gpu, knobs)
+    )
+    return Program(tuple(kernels), workspaces)
+
+
+STRATEGY = Strategy("long-sum", spaces, footprints, build)
