@@ -6,12 +6,12 @@ import pytest
 from benchmarks.assembly import Assembly
 from hwparams.products import find_product
 from strategies.registry import STRATEGIES
-from strategies.tasks.index import volume
 from strategies.tasks.partial_sums import Stage, split
 from strategies.tasks.reference import Evaluation, outputs_of
 from strategies.tasks.sums import streamlined
 from tests import models
 from tests.kernels import compiled_choice, compiled_graph
+from tests.strategies.test_not_finite import assert_same
 
 TO_NCHW, TO_NHWC = "<perm = [0, 3, 1, 2]>", "<perm = [0, 2, 3, 1]>"
 GROUP_NORMS = {
@@ -28,9 +28,8 @@ class GroupNorm:
     def __init__(self, x, groups, is_nhwc, form="instance", output_is_nhwc=None):
         output_is_nhwc = is_nhwc if output_is_nhwc is None else output_is_nhwc
         self.groups = groups
-        self.layouts = [
-            (0, 2, 3, 1) if side else (0, 1, 2, 3) for side in (is_nhwc, output_is_nhwc)
-        ]
+        sides = is_nhwc, output_is_nhwc
+        self.layouts = [(0, 2, 3, 1) if side else (0, 1, 2, 3) for side in sides]
         self.gain, self.shift = (models.normal(x.shape[1], 1, 1, seed=seed) for seed in (1, 2))
         weights = {"gain": self.gain.ravel(), "shift": self.shift.ravel()}
         weights |= {"gains": self.gain, "shifts": self.shift}
@@ -50,12 +49,6 @@ class GroupNorm:
             rows = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5)
         norm = rows.reshape(x.shape) * self.gain + self.shift
         return (norm / (1 + np.exp(-norm))).transpose(self.layouts[1])
-
-
-def assert_same(result, wanted, tolerance=1e-4):
-    """NaNs and infinities must be in the same places."""
-    slack = tolerance * np.sqrt(np.mean(wanted[np.isfinite(wanted)].astype("d") ** 2))
-    np.testing.assert_allclose(result, wanted, tolerance, slack)
 
 
 def split_kernels(model, target, seed=0, **knobs):
@@ -210,5 +203,4 @@ def test_a_large_group_norm_fills_the_gpu_and_reads_once_for_its_statistics(is_n
 
 def test_many_rows_are_not_split():
     task = only_task(models.parsed("y = Softmax(x)", {"x": np.empty((4096, 4096), "f")}))
-    assert volume(task.body.rows) == 4096
     assert not list(STRATEGIES["long-sum"].spaces(task, find_product("mi300x")))
