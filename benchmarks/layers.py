@@ -56,6 +56,8 @@ def peer_layer_us(task: Task, dtype: str, evicted_bytes: int) -> float | None:
     groups, rows, columns, depth = body.sizes
     if len(body.depth) == 1:
         return peer.linear_us(rows, depth, columns, dtype, evicted_bytes) if groups == 1 else None
+    if len(body.rows) != 3 or len(body.depth) != 3:
+        return None
     (batch, side, _), (taps, _, channels) = (
         [a.extent for a in axes] for axes in (body.rows, body.depth)
     )

@@ -1,54 +1,64 @@
-"""PyTorch at its best, as the peer: folded batch norm, cuDNN's benchmark mode, one CUDA graph."""
+"""PyTorch at its best, as the peer: the better of eager and `torch.compile`, as one CUDA graph.
+
+Both have their batch norms folded and cuDNN's benchmark mode on. Eager takes an image in either
+layout. `torch.compile` is Inductor with frozen weights, on channels-last.
+"""
 
 import copy
-from collections.abc import Callable, Sequence
-from functools import cache
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache, partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.optimization import fuse
 
+from benchmarks.networks import Network
 from tuner.measure.timing import REPEATS
 from tuner.peers.with_torch import LAYOUTS, graph_us
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
 
-def vision_model(name: str) -> Any:
-    """torchvision's, with seeded weights and batch-norm statistics taken from random images."""
-    import torchvision
-
-    torch.manual_seed(0)
-    model = torchvision.models.get_model(name).cuda()
-    for layer in model.modules():
-        if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 1
-            layer.weight.uniform_(0.2, 0.6)
-            layer.bias.normal_(0.3, 0.1)
-    model(torch.randn(8, 3, 224, 224, device="cuda"))
-    return model.eval().cpu()
+def inputs_on(device: str, network: Network, dtype: str) -> list[Any]:
+    return [x.to(device, DTYPES[dtype] if x.is_floating_point() else None) for x in network.inputs]
 
 
-def vision_us(model: Any, batch: int, dtype: str) -> float:
-    from torch.fx.experimental.optimization import fuse
-
-    def in_layout(layout: Any) -> float:
-        ready = copy.deepcopy(folded).to("cuda", DTYPES[dtype], memory_format=layout)
-        image = torch.randn(batch, 3, 224, 224).to("cuda", DTYPES[dtype], memory_format=layout)
-        return graph_us(lambda: ready(image))
-
-    folded = fuse(model)
-    return min(map(in_layout, LAYOUTS))
+def module_on(device: str, network: Network, dtype: str) -> Any:
+    module = copy.deepcopy(network.module)
+    if any(isinstance(layer, torch.nn.BatchNorm2d) for layer in module.modules()):
+        module = fuse(module)
+    return module.to(device, DTYPES[dtype])
 
 
-def bert_us(tokens: int, dtype: str) -> float:
-    from transformers import BertConfig, BertModel
+def forms_on(
+    device: str, network: Network, dtype: str, compiles: bool
+) -> Iterator[tuple[str, Callable[[], Any]]]:
+    """The ways to run the network, by name."""
+    module, inputs = module_on(device, network, dtype), inputs_on(device, network, dtype)
+    yield "eager", partial(module, *inputs)
+    if network.takes_an_image:
+        module = copy.deepcopy(module).to(memory_format=torch.channels_last)
+        inputs = [image.contiguous(memory_format=torch.channels_last) for image in inputs]
+        yield "eager_nhwc", partial(module, *inputs)
+    if compiles:
+        torch.compiler.reset()
+        yield "compiled", partial(torch.compile(module, options={"freezing": True}), *inputs)
 
-    with torch.device("cuda"):
-        config = BertConfig(attn_implementation="sdpa")
-        model = BertModel(config, add_pooling_layer=False).eval().to(DTYPES[dtype])
-        ids = torch.randint(0, 30000, (1, tokens))
-        mask = torch.zeros(1, 1, 1, tokens, dtype=DTYPES[dtype])
-    return graph_us(lambda: model.encoder(model.embeddings(ids), attention_mask=mask))
+
+@contextmanager
+def with_tf32() -> Iterator[None]:
+    """Lets PyTorch round fp32 operands to ten bits of mantissa, which we never do."""
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+
+def network_us(network: Network, dtype: str, compiles: bool) -> dict[str, float]:
+    """Of each form."""
+    return {name: graph_us(run) for name, run in forms_on("cuda", network, dtype, compiles)}
 
 
 def copy_gbps() -> float:
