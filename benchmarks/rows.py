@@ -31,7 +31,10 @@ class Row:
     def network(self) -> Network:
         torch.manual_seed(0)
         network = self.build()
-        network.module.eval()
+        # No trained model has biases of zero or gains of one, and an exporter may drop them.
+        for weight in network.module.eval().parameters():
+            if (weight == 0).all() or (weight == 1).all():
+                weight.data += torch.randn_like(weight) * 0.05
         return network
 
     def write_onnx(self, network: Network, path: Path, legacy_exporter: bool) -> dict[str, Array]:
