@@ -29,6 +29,10 @@ TERMS_A_WORKGROUP = 1 << 10, 1 << 16
 """The range that is worth trying."""
 TERMS_ACROSS_ROWS = 64
 """A usual number of rows side by side for a workgroup to take."""
+MAX_WORKGROUPS_A_CU = 16
+"""Shorter parts than give so many only make more partial results."""
+MAX_MERGED_AGAIN = 512
+"""So many partial results of a row may be merged anew for each part of its columns."""
 MAX_COLUMN_TRIPS = 8
 MERGE_THREADS = 256
 WIDTHS = 1, 2, 4, 8
@@ -103,15 +107,18 @@ def _terms_a_workgroup(walk: Walk, length: int) -> int:
 def _lengths(nest: LoopNest, gpu: Gpu) -> Iterator[tuple[int, int, int]]:
     """(length, column_length, merges_apart) of each family."""
     sums, (fewest, most) = Walk.over_sums(nest), TERMS_A_WORKGROUP
+    all_terms = volume((*sums.rows, *sums.cut, *sums.apart))
+    most_workgroups = max(MAX_WORKGROUPS_A_CU * gpu.compute_units, ceil_div(all_terms, most // 8))
     for length in powers_of_two(2, volume(sums.cut) - 1):
         terms = _terms_a_workgroup(sums, length)
-        if not fewest <= terms <= most:
+        if not fewest <= terms <= most or all_terms > terms * most_workgroups:
             continue
         if not nest.columns:
             yield length, 0, 0
             continue
         column_length = terms // _terms_a_workgroup(Walk.over_columns(nest), 1)
-        yield length, column_length, 0
+        if volume(sums.cut) * volume(sums.apart) <= length * MAX_MERGED_AGAIN:
+            yield length, column_length, 0
         yield length, column_length, 1
         # Shorter parts overlap their loads, arithmetic and stores better.
         yield length, column_length // 4, 1

@@ -116,7 +116,10 @@ def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -
     lds_bytes = schedule.lds_bytes(nest, arch)
     reductions = len(nest.reductions)
     shuffles = np.log2(schedule.members)
-    lds_reads = np.minimum(schedule.members, schedule.threads // arch.wave_size) * (lds_bytes > 0)
+    # Only floats are shuffled within a wave first.
+    are_floats = all(reduction.kind == "float32" for reduction in nest.reductions)
+    sharers = schedule.threads // (arch.wave_size if are_floats else 1)
+    lds_reads = np.minimum(schedule.members, sharers) * (lds_bytes > 0)
     exchanged = reductions * row_width
     return Footprint(
         workgroups=schedule.workgroups(nest),

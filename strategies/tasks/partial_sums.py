@@ -1,13 +1,15 @@
 """Turns a loop nest with long reductions into several nests, in which a row has many parts.
 
 A *round* reads the input once. Its first nest reduces each part of each row, and stores those
-*partial results*. Its second merges them. Most nests need one round, since two kinds of reduction
+*partial results*. Its second merges them. Most nests need one round, since three kinds of reduction
 can be made together with the one that they depend on:
 
 - Squared deviations from the mean. A part takes them from its own mean, and the merge adds
   `count * (the part's mean - the row's)^2`. No large squares are subtracted, so no digits are lost.
 - A softmax's denominator. A part subtracts its own maximum, and the merge scales its sum by
   `exp(the part's maximum - the row's)`.
+- The place of the maximum or the minimum. A part finds that of its own, and the merge chooses
+  among the parts whose own is the row's.
 
 Any other reduction that depends on another waits for the next round. If the nest has columns, a
 last nest computes them, again in parts.
@@ -17,6 +19,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
+from functools import cache
 from itertools import takewhile
 
 from hwparams.occupancy import ceil_div
@@ -32,7 +35,13 @@ from strategies.tasks.expression import (
 )
 from strategies.tasks.index import Axis, Index, substitute, unravel, volume
 from strategies.tasks.node import Node
-from strategies.tasks.sums import has_term, in_memory_order, is_sum_of_exponentials, leading_load
+from strategies.tasks.sums import (
+    has_term,
+    in_memory_order,
+    is_extreme,
+    is_sum_of_exponentials,
+    leading_load,
+)
 from strategies.tasks.task import Buffer, LoopNest, Store
 
 LONG_RUN = 64
@@ -146,12 +155,15 @@ class _Parts:
 
 
 def _replaced(tree: Node, replacement: Callable[[Node], Node | None]) -> Node:
-    """From the root down, so that the largest subtrees that have a replacement get it."""
+    """From the root down, so that the largest subtrees that have a replacement get it. No index
+    has a reduction in it, so loads are left as they are."""
+    if not isinstance(tree, Op | Reduce):
+        return tree
     return replacement(tree) or tree.map_children(lambda child: _replaced(child, replacement))
 
 
-def _deviation_from_mean(reduction: Reduce) -> tuple[Node, Node, Reduce] | None:
-    """(term, mean, the sum that the mean comes from), if it adds up (term - mean)^2."""
+def _mean_of_deviations(reduction: Reduce) -> Node | None:
+    """The mean of the terms, if the reduction adds up (term - mean)^2."""
     match reduction:
         case Reduce("add", _, Op("mul", (deviation, again), "float32")) if deviation == again:
             pass
@@ -161,7 +173,25 @@ def _deviation_from_mean(reduction: Reduce) -> tuple[Node, Node, Reduce] | None:
             return None
     match deviation:
         case Op("sub", (term, Op("div" | "mul", (Reduce("add") as total, Const())) as mean)):
-            return (term, mean, total) if has_term(total, term, reduction.axes) else None
+            return mean if has_term(total, term, reduction.axes) else None
+    return None
+
+
+def _place_of_extreme(reduction: Reduce) -> tuple[Node, Const] | None:
+    """(place, what stands for none), if it picks among the places of the extreme terms."""
+    match reduction:
+        case Reduce("min" | "max", axes, Op("select", (condition, place, Const() as otherwise))):
+            pass
+        case _:
+            return None
+    for test in condition.find(Op):
+        match test:
+            case Op("eq", (term, Reduce("min" | "max") as extreme)) if (
+                condition == is_extreme(term, extreme)
+                and has_term(extreme, term, axes)
+                and not place.find(Reduce)
+            ):
+                return place, otherwise
     return None
 
 
@@ -199,9 +229,10 @@ class _Splitter:
             values[value] = Store.dense(buffer, axes, value)
         return values[value].place
 
-    def _term(self, reduction: Reduce) -> Node:
+    def _renamed(self, value: Node, reduction: Reduce) -> Node:
+        """From the reduction's own axes to those that the parts are cut from."""
         pairs = zip(reduction.axes, self.summed, strict=True)
-        return substitute(reduction.body, {old: new.index for old, new in pairs})
+        return substitute(value, {old: new.index for old, new in pairs})
 
     def _merged(
         self, reduction: Reduce, done: Mapping[Node, Node], partials: dict[Node, Store]
@@ -213,11 +244,11 @@ class _Splitter:
             return self._stored(partials, parts.rows, value)
 
         if not (inner := reduction.body.find(Reduce)):
-            partial = parts.reduced(reduction.combine, self._term(reduction))
+            partial = parts.reduced(reduction.combine, self._renamed(reduction.body, reduction))
             return parts.merged(reduction.combine, stored(partial))
         if len(inner) > 1:
             return None
-        term = self._term(inner[0])
+        term = self._renamed(inner[0].body, inner[0])
         if is_sum_of_exponentials(reduction):
             largest = parts.reduced("max", term)
             # A part that is masked throughout must add nothing, but -inf - -inf is NaN.
@@ -225,13 +256,20 @@ class _Splitter:
             total = parts.reduced("add", apply("exp", apply("sub", term, shift)))
             scale = apply("exp", apply("sub", stored(largest), done[inner[0]]))
             return parts.merged("add", apply("mul", stored(total), scale))
-        if found := _deviation_from_mean(reduction):
-            total, mean = parts.reduced("add", term), _replaced(found[1], done.get)
+        if mean := _mean_of_deviations(reduction):
+            total, mean = parts.reduced("add", term), _replaced(mean, done.get)
             deviation = apply("sub", term, apply("div", total, parts.count))
             squares = parts.reduced("add", _squared(deviation))
             offset = apply("sub", apply("div", stored(total), parts.count), mean)
             between = apply("mul", _squared(offset), parts.count)
             return parts.merged("add", apply("add", stored(squares), between))
+        if found_place := _place_of_extreme(reduction):
+            extreme, otherwise = parts.reduced(inner[0].combine, term), found_place[1]
+            own_place = self._renamed(found_place[0], reduction)
+            chosen = apply("select", is_extreme(term, extreme), own_place, otherwise)
+            place = stored(parts.reduced(reduction.combine, chosen))
+            holds_it = is_extreme(stored(extreme), done[inner[0]])
+            return parts.merged(reduction.combine, apply("select", holds_it, place, otherwise))
         return None
 
     def _replace(self, replacement: Callable[[Node], Node | None]) -> None:
@@ -257,6 +295,7 @@ class _Splitter:
         """Of all that is known by now and is the same throughout a row."""
         rows, values = self.parts.walk.rows, dict[Node, Store]()
 
+        @cache
         def from_workspace(node: Node) -> Node | None:
             reductions = node.find(Reduce)
             is_known = reductions and self.merged.issuperset(reductions)

@@ -76,6 +76,12 @@ def is_sum_of_exponentials(value: Node) -> bool:
     return False
 
 
+def is_extreme(term: Node, extreme: Node) -> Node:
+    """Whether the term is the largest or the smallest of its row. A NaN is both."""
+    is_equal = apply("eq", term, extreme)
+    return apply("or", is_equal, apply("isnan", term)) if term.kind == "float32" else is_equal
+
+
 def has_term(reduction: Reduce, term: Node, axes: Sequence[Axis]) -> bool:
     """Whether it combines the values that `term` takes over `axes`."""
     if [axis.extent for axis in axes] != [axis.extent for axis in reduction.axes]:
