@@ -10,7 +10,7 @@ from strategies.tasks.partial_sums import Stage, split
 from strategies.tasks.reference import Evaluation, outputs_of
 from strategies.tasks.sums import streamlined
 from tests import models
-from tests.kernels import compiled_choice, compiled_graph
+from tests.kernels import compiled_choice, compiled_graph, run_model
 from tests.strategies.test_not_finite import assert_same
 
 TO_NCHW, TO_NHWC = "<perm = [0, 3, 1, 2]>", "<perm = [0, 2, 3, 1]>"
@@ -129,7 +129,27 @@ def test_a_plain_reduction(target, body, x, function):
     np.testing.assert_allclose(result.squeeze(), function(x), tolerance)
 
 
+@pytest.mark.parametrize(
+    ("operator", "target", "strategy", "takes_the_last"),
+    [
+        ("ArgMax", "gfx942", "long-sum", 0),
+        ("ArgMin", "gfx1100", "long-sum", 1),
+        ("ArgMax", "gfx1030", "loop-nest", 0),
+    ],
+)
+def test_the_place_of_an_extreme_with_ties_and_nans(operator, target, strategy, takes_the_last):
+    x = models.normal(7, 5001)
+    x[1], x[2], x[3] = x[1].round().clip(-3, 3), -np.inf, np.inf
+    x[4, [1500, 4000]], x[5, -1], x[6, -1] = np.nan, 9, -9
+    body = f"y = {operator}<axis = 1, keepdims = 0, select_last_index = {takes_the_last}>(x)"
+    result = run_model(models.parsed(body, {"x": x}), {"x": x}, target, strategy=strategy)["y"]
+    function = getattr(np, operator.lower())
+    wanted = x.shape[1] - 1 - function(x[:, ::-1], 1) if takes_the_last else function(x, 1)
+    np.testing.assert_array_equal(result, wanted, strict=True)
+
+
 REWRITTEN = {
+    "argmax": (1, "y = ArgMax<axis = {axes[0]}>(x)"),
     "mean": (1, "y = ReduceMean<axes = {axes}>(x)"),
     "softmax": (1, "y = Softmax<axis = {axes[0]}>(x)"),
     "variance": (

@@ -22,6 +22,7 @@ from tuner.frontend.builder import GraphBuilder
 from tuner.frontend.contractions import (
     ConvolutionAttributes,
 )
+from tuner.frontend.extremes import place_of_extreme
 from tuner.frontend.graph import Graph
 from tuner.frontend.loop_nests import UnsupportedError, checked_dtype, read_operator
 from tuner.frontend.onnx_model import opset_of
@@ -32,6 +33,7 @@ _CONTRACTIONS = (
     "relax.matmul",
     *(f"relax.nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose")),
 )
+_EXTREMES = {"relax.argmax": "max", "relax.argmin": "min"}
 
 
 class UnnamedImportError(InputError):
@@ -65,7 +67,7 @@ def _converted(
 ) -> tuple[Any, dict[str, str]]:
     importer = ONNXGraphImporter({name: list(shape) for name, shape in shapes.items()}, {})
     module = importer.from_onnx(model.graph, opset_of(model))
-    built_by_us = *_CONTRACTIONS, "relax.concat", "relax.nn.batch_norm"
+    built_by_us = *_CONTRACTIONS, *_EXTREMES, "relax.concat", "relax.nn.batch_norm"
     kept = dict.fromkeys(built_by_us, lambda builder, call: call)
     return relax.transform.LegalizeOps(kept)(module), _tensor_names(importer, module)
 
@@ -142,6 +144,9 @@ class _Walker:
             x, gain, bias, mean, variance = map(self.value, call.args)
             result = self.builder.batch_norm(x, gain, bias, mean, variance, call.attrs.epsilon)
             return [result, mean, variance]
+        if name in _EXTREMES:
+            x, axis, keeps_axis = self.value(call.args[0]), call.attrs.axis, call.attrs.keepdims
+            return place_of_extreme(self.builder, x, _EXTREMES[name], int(axis), bool(keeps_axis))
         if name not in _CONTRACTIONS:
             raise UnsupportedError("a shape that depends on the input's values")
         left, right = map(self.value, call.args)
