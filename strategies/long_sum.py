@@ -13,7 +13,13 @@ import numpy as np
 from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div
 from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powers_of_two, product
-from strategies.kernels.nest import MAX_UNROLL, NestSchedule, nest_footprint, nest_kernel
+from strategies.kernels.nest import (
+    MAX_UNROLL,
+    NestSchedule,
+    nest_footprint,
+    nest_kernel,
+    reduces_only_floats,
+)
 from strategies.tasks.index import volume
 from strategies.tasks.partial_sums import Split, Stage, Walk, can_split, split
 from strategies.tasks.sums import streamlined
@@ -67,9 +73,14 @@ class _Schedule:
         return _split(nest, int(self.length), int(self.column_length), bool(self.merges_apart))
 
 
+def _largest_team(nest: LoopNest, gpu: Gpu) -> int:
+    """Each member reads all the others' integers from LDS, which takes two registers apiece."""
+    return gpu.arch.max_threads if reduces_only_floats(nest) else gpu.arch.wave_size
+
+
 def _merge_schedule(merge: LoopNest, gpu: Gpu) -> NestSchedule:
     """It has little to do, and is bound by latency: as few trips as can be."""
-    most = min(MERGE_THREADS, gpu.arch.max_threads, volume(merge.reductions[0].axes))
+    most = min(MERGE_THREADS, _largest_team(merge, gpu), volume(merge.reductions[0].axes))
     members = powers_of_two(1, most)[-1]
     return NestSchedule(max(members, gpu.arch.wave_size), members, width=1, along=1)
 
@@ -140,7 +151,7 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
         return
     teams = product(
         threads=powers_of_two(gpu.arch.wave_size, 1024),
-        members=powers_of_two(1, 1024),
+        members=powers_of_two(1, _largest_team(nest, gpu)),
         width=WIDTHS,
     )
     sums = Walk.over_sums(nest)

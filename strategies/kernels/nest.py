@@ -57,6 +57,10 @@ class NestSchedule:
         return np.max(needs, axis=0) * (self.members > 1) if needs else 0
 
 
+def reduces_only_floats(nest: LoopNest) -> bool:
+    return all(reduction.kind == "float32" for reduction in nest.reductions)
+
+
 def _summed_as(reduction: Reduce) -> str:
     return "float32" if reduction.kind == "float32" else "int64"
 
@@ -95,7 +99,7 @@ def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -
         trips = schedule.trips(each.axes)
         instructions = instructions + trips * (1 + each.operations) * width
         instructions = instructions + each.row_operations * row_width
-        waits = in_flight = 0
+        waits = in_flight = held = 0
         for access in each.accesses:
             along = _access_cost(access.place, each.axes, width, schedule.members)
             across = _access_cost(access.place, rows, width, teams)
@@ -105,20 +109,20 @@ def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -
             times = trips if access.moves else 1
             in_flight = in_flight + np.minimum(times, MAX_UNROLL) * width
             if access.repeats:
+                held = held + times * width * (trips <= MAX_UNROLL)
                 times = np.where(trips <= MAX_UNROLL, 0, times)
             instructions = instructions + times * count * (4 + len(access.place.index.terms))
             traffic = traffic + times * moved
             waits = np.maximum(waits, access.is_load * ceil_div(times, MAX_UNROLL))
         round_trips = round_trips + waits
-        registers = np.maximum(registers, np.minimum(24 + in_flight, 128))
+        registers = np.maximum(registers, 24 + np.maximum(held, np.minimum(in_flight, 104)))
     places = (access.place for each in passes for access in each.accesses)
     largest = max(places, key=lambda place: volume(place.index.find(Axis)))
     lds_bytes = schedule.lds_bytes(nest, arch)
     reductions = len(nest.reductions)
     shuffles = np.log2(schedule.members)
     # Only floats are shuffled within a wave first.
-    are_floats = all(reduction.kind == "float32" for reduction in nest.reductions)
-    sharers = schedule.threads // (arch.wave_size if are_floats else 1)
+    sharers = schedule.threads // (arch.wave_size if reduces_only_floats(nest) else 1)
     lds_reads = np.minimum(schedule.members, sharers) * (lds_bytes > 0)
     exchanged = reductions * row_width
     return Footprint(
