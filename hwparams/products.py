@@ -69,6 +69,10 @@ _INTEGRATED = (
     ("radeon-860m", "gfx1152", 8, 3000, 120, 1, 0, 0),
     ("radeon-820m", "gfx1153", 2, 2800, 90, 1, 0, 0),
 )
+# MHz with all matrix cores busy, as `benchmarks/amd_timings.py --fit` finds them from the matmul
+# times of others. The MI300A is only assumed to be like the MI300X. For the MI210, the MI355X and
+# the RX 7900 GRE the peak clock fits best.
+_MATRIX_CLOCKS = {"mi300x": 1130, "mi300a": 1130, "radeon-8060s": 2560}
 
 PRODUCTS = {
     name: Gpu(
@@ -80,6 +84,7 @@ PRODUCTS = {
         int(l2 * MIB),
         l3 * MIB,
         integrated,
+        matrix_clock_mhz=_MATRIX_CLOCKS.get(name, 0),
         memory_mib=gib * 1024,
     )
     for rows, integrated in ((_DISCRETE, False), (_INTEGRATED, True))

@@ -88,6 +88,7 @@ def profile(report: Report) -> Gpu:
         registers_per_block=value(
             "registers_per_block", product.registers_per_block, 16 * KIB, MIB
         ),
+        matrix_clock_mhz=product.matrix_clock_mhz,
         memory_mib=report.values.get("memory_mib", 0),
         sources=sources,
     )

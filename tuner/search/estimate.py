@@ -16,6 +16,8 @@ from strategies.tasks.task import Task
 
 # How GPUs in general fall short of their peaks. All that tells one from another is in its profile.
 CACHE_BYTES_PER_CU_CLOCK = 40
+REACHABLE_BANDWIDTH = 0.9
+"""The share of the memory's peak that a kernel can stream, by `benchmarks/amd_timings.py`."""
 BARRIER_CYCLES = 80
 PAIRED_FMA_RATE = 0.75
 """Packed and dual-issue multiply-adds need their operands in matching registers."""
@@ -49,6 +51,14 @@ class Breakdown:
     latency_us: Any
 
 
+def _throttling_us(need: Footprint, gpu: Gpu) -> Any:
+    """What the power limit adds. It binds the chip as a whole, so the clock falls with the share
+    of the time that all of its matrix cores together are busy."""
+    slowed_mhz = min(gpu.matrix_clock_mhz or gpu.clock_mhz, gpu.clock_mhz)
+    cycles = need.matrix_cycles * need.workgroups / gpu.compute_units
+    return cycles / slowed_mhz - cycles / gpu.clock_mhz
+
+
 def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
     arch = gpu.arch
     processors, cus = max(gpu.compute_units // arch.cus_per_processor, 1), arch.cus_per_processor
@@ -66,7 +76,7 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
     matrix_us = per_us * need.matrix_cycles * arch.simds_per_cu / busy_simds
     lds_us = per_us * need.lds_traffic_bytes / (arch.lds_bytes_per_clock * cus)
     cache_us = per_us * need.cache_traffic_bytes / (CACHE_BYTES_PER_CU_CLOCK * cus)
-    memory_us = need.memory_bytes / (gpu.memory_gbps * 1e3)
+    memory_us = need.memory_bytes / (REACHABLE_BANDWIDTH * gpu.memory_gbps * 1e3)
     rounds, trip_us = ceil_div(queued, fitting), arch.memory_latency_cycles / gpu.clock_mhz
     waiting_us = rounds * need.round_trips * LATER_ROUND_TRIP * trip_us
     resident_waves = resident * waves / arch.simds_per_processor
@@ -79,6 +89,7 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
     busy_us += rounds * (1 - LATER_ROUND_TRIP) * trip_us
     busy_us = busy_us * np.where(need.vector_bytes < arch.max_vector_bytes, DOUBT, 1)
     busy_us = busy_us * np.where(need.crowded, DOUBT, 1)
+    busy_us = busy_us + _throttling_us(need, gpu)
     return Breakdown(
         fill=need.workgroups / processors,
         balance=need.workgroups / (queued * processors),
