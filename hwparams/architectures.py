@@ -95,7 +95,10 @@ ARCHITECTURES = {
         *(replace(_RDNA1, name=name) for name in ("gfx1011", "gfx1012")),
         *(replace(_RDNA2, name=f"gfx103{stepping}") for stepping in range(7)),
         *(replace(_RDNA3, name=f"gfx{n}") for n in (1102, 1103, 1150, 1152, 1153)),
-        *(replace(_RDNA3_LARGE, name=f"gfx{n}") for n in (1100, 1101, 1151, 1200, 1201)),
+        # Launch times as reported in ROCm's issues, for gfx1100, gfx1151 and gfx1201.
+        *(replace(_RDNA3_LARGE, name=f"gfx{n}", launch_us=2.8) for n in (1100, 1101)),
+        replace(_RDNA3_LARGE, name="gfx1151", launch_us=1.75),
+        *(replace(_RDNA3_LARGE, name=f"gfx{n}", launch_us=2.1) for n in (1200, 1201)),
         # The test bench. Its LDS is held to what the largest AMD chip has.
         Architecture(
             "sm_90",
