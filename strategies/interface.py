@@ -43,6 +43,8 @@ class Footprint:
     """For the whole grid, each byte counted once."""
     matrix_cycles: Count = 0
     """Per workgroup, if it had all of a compute unit's matrix cores."""
+    longest: Count = 1
+    """The work of the busiest workgroup, over the mean that the other fields give."""
     crowded: Count = False
     """Whether the main loop has over two other vector instructions for each matrix one."""
 

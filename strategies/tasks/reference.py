@@ -1,8 +1,12 @@
 """What a task computes, in NumPy and float64: no schedule, no TVM and no LLVM take part."""
 
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -21,7 +25,17 @@ from strategies.tasks.expression import (
     Within,
     find_in,
 )
-from strategies.tasks.index import Axis, Clamp, Index, Quotient, Remainder, Xor, volume
+from strategies.tasks.index import (
+    Axis,
+    Clamp,
+    Index,
+    Quotient,
+    Remainder,
+    Xor,
+    substitute,
+    unravel,
+    volume,
+)
 from strategies.tasks.node import Node
 from strategies.tasks.task import (
     Attention,
@@ -84,6 +98,9 @@ class Arithmetic:
 
 
 EXACT = Arithmetic()
+Needed = Mapping[str, Array] | None
+"""Marks the elements of each output that must be right, if those are not all."""
+_SCORES_AT_ONCE = 1 << 21
 
 
 def _masks(value: Node) -> bool:
@@ -202,7 +219,8 @@ def _operand(
 def working_bytes(body: Body) -> int:
     """Roughly what `evaluate` holds at once: two float64 copies of its largest array."""
     if isinstance(body, Attention):
-        return working_bytes(body.scores)
+        batch, rows, keys, depth = body.scores.sizes
+        return 16 * batch * (rows + keys) * (depth + body.mix.column.extent)
     if isinstance(body, LoopNest):
         summed = max((volume(reduction.axes) for reduction in body.reductions), default=1)
         return 16 * max(volume(body.axes), volume(body.rows) * summed)
@@ -219,15 +237,16 @@ class Evaluation:
     attention_peak: Array | None = None
 
     @staticmethod
-    def of(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> "Evaluation":
+    def of(
+        body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT, needed: Needed = None
+    ) -> "Evaluation":
         if isinstance(body, LoopNest):
             reduced = [axis for reduction in body.reductions for axis in reduction.axes]
             grid = Grid([*body.axes, *reduced], arrays, how.floats)
             return Evaluation(grid, body.stores)
         if isinstance(body, Attention):
-            return _attention(body, arrays, how)
-        left = _operand(body.left, (body.batch, body.rows, body.depth), arrays, how)
-        return _product(body, left, arrays, how)
+            return _attention(body, arrays, how, needed)
+        return _product(body, arrays, how)
 
     @property
     def softmax_peaks(self) -> list[Array]:
@@ -249,28 +268,70 @@ class Evaluation:
         return self.grid.scatter(np.asarray(values), store, buffer.size)
 
 
-def _product(
-    body: Contraction, left: Array, arrays: Mapping[str, Array], how: Arithmetic
-) -> Evaluation:
-    right = _operand(body.right, (body.batch, body.depth, (body.column,)), arrays, how)
+def _right_operand(body: Contraction, arrays: Mapping[str, Array], how: Arithmetic) -> Array:
+    return _operand(body.right, (body.batch, body.depth, (body.column,)), arrays, how)
+
+
+def _product(body: Contraction, arrays: Mapping[str, Array], how: Arithmetic) -> Evaluation:
+    left = _operand(body.left, (body.batch, body.rows, body.depth), arrays, how)
+    right = _right_operand(body, arrays, how)
     grid = Grid(body.axes, arrays, how.floats)
     with np.errstate(all="ignore"):
         grid.known[Accumulator()] = (left @ right).reshape(grid.shape(grid.axes))
     return Evaluation(grid, body.stores)
 
 
-def _attention(body: Attention, arrays: Mapping[str, Array], how: Arithmetic) -> Evaluation:
-    batch, rows, _, keys = body.mix.sizes
-    scores = evaluate(body.scores, arrays, how).reshape(batch, rows, keys)
-    peak = scores.max(axis=2, keepdims=True)
-    with np.errstate(all="ignore"):
-        weights = np.exp(np.subtract(scores, peak, out=scores), out=scores)
-        weights /= weights.sum(axis=2, keepdims=True)
-    if isinstance(body, SafeAttention):
-        weights[np.isnan(weights)] = 0
-    mixed = _product(body.mix, weights, arrays, how)
-    shape = mixed.grid.shape([*body.mix.batch, *body.mix.rows])
-    return replace(mixed, attention_peak=peak.reshape(shape))
+def _slices(extent: int, step: int) -> list[slice]:
+    return [slice(first, min(first + step, extent)) for first in range(0, extent, step)]
+
+
+def _scores(scores: Contraction, products: Array, part: tuple[slice, slice], grid: Grid) -> Array:
+    """Of that part of the batch and the rows."""
+    (value,) = scores.values
+    axes = []
+    for name, whole, taken in zip(
+        ("batch", "rows"), (scores.batch, scores.rows), part, strict=True
+    ):
+        axes.append(some := Axis(f"some {name}", taken.stop - taken.start))
+        value = substitute(value, unravel(some.index + taken.start, whole))
+    grid = Grid([*axes, scores.column], grid.arrays, grid.types["float32"])
+    shape = grid.shape(grid.axes)
+    grid.known[Accumulator()] = products.reshape(shape)
+    return np.broadcast_to(grid[value], shape).reshape(products.shape)
+
+
+def _attention(
+    body: Attention, arrays: Mapping[str, Array], how: Arithmetic, needed: Needed
+) -> Evaluation:
+    """A part of the scores at a time, on all cores."""
+    scores, mix, grid = body.scores, body.mix, Grid(body.mix.axes, arrays, how.floats)
+    batch, rows, columns, key_count = mix.sizes
+    queries = _operand(scores.left, (scores.batch, scores.rows, scores.depth), arrays, how)
+    keys, values = _right_operand(scores, arrays, how), _right_operand(mix, arrays, how)
+    mixed, peaks = (np.zeros((batch, rows, n), how.floats) for n in (columns, 1))
+
+    def work_out(part: tuple[slice, slice]) -> None:
+        with np.errstate(all="ignore"):
+            logits = _scores(scores, queries[part] @ keys[part[0]], part, grid)
+            peaks[part] = logits.max(axis=2, keepdims=True)
+            weights = logits - peaks[part]
+            totals = np.exp(weights, out=weights).sum(axis=2, keepdims=True)
+            weights /= totals
+            if isinstance(body, SafeAttention):
+                weights[np.isnan(totals[..., 0])] = 0
+            mixed[part] = weights @ values[part[0]]
+
+    row_step = max(_SCORES_AT_ONCE // key_count, 1)
+    parts = list(product(_slices(batch, max(row_step // rows, 1)), _slices(rows, row_step)))
+    if needed:
+        marks = Grid(mix.axes, needed, how.floats)
+        wanted = reduce(np.logical_or, (marks.gather(store.place) for store in mix.stores))
+        wanted = np.broadcast_to(wanted, grid.shape(grid.axes)).reshape(mixed.shape)
+        parts = [part for part in parts if wanted[part].any()]
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        list(threads.map(work_out, parts))
+    grid.known[Accumulator()] = mixed.reshape(grid.shape(grid.axes))
+    return Evaluation(grid, mix.stores, peaks.reshape(grid.shape([*mix.batch, *mix.rows])))
 
 
 def evaluate(body: Body, arrays: Mapping[str, Array], how: Arithmetic = EXACT) -> Array:

@@ -5,9 +5,13 @@ import pytest
 
 from hwparams.products import find_product
 from strategies.tasks.dtypes import stored_as
+from strategies.tasks.expression import Const, apply
 from strategies.tasks.heads import regrouped
+from strategies.tasks.masks import Bound, Mask
 from tests import models
 from tests.kernels import compiled_choice, execute
+from tuner.errors import TrialError
+from tuner.job.worker_side import check_candidate
 
 LOWEST = np.finfo("f").min
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
@@ -94,8 +98,8 @@ def test_a_random_schedule_in_registers_on_a_random_shape(target, dtype, seed):
     queries, keys, size = (int(random.choice(c)) for c in ([3, 70, 97], [97, 128, 261], [20, 48]))
     mask = [None, added(band(queries, keys), -np.inf)][seed]
     model = attention(queries, keys, size, 4, int(random.choice([1, 2, 4])), mask)
-    waves = int(random.choice([1, 2]))
-    assert_agrees(model, mask, dtype, target=target, random=random, waves=waves)
+    small = {"waves": int(random.choice([1, 2])), "keys": int(random.choice([32, 64]))}
+    assert_agrees(model, mask, dtype, target=target, random=random, **small)
 
 
 @pytest.mark.parametrize(
@@ -185,3 +189,29 @@ def test_any_scores_give_what_the_model_does(kernel, guard, knobs):
     assert np.isnan(wanted[0, :, [0, 5, 6, 7, 8, 9]]).all() != guard
     result = computed(model, inputs, **kernel, **knobs)["y"]
     np.testing.assert_allclose(result, wanted, 4e-3, 2e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "bound"),
+    [
+        ("constant", Bound.FIRST),
+        ("given padding", Bound.END),
+        *(("given", bound) for bound in Bound),
+    ],
+)
+def test_the_check_catches_a_walk_that_is_a_block_off(name, bound, monkeypatch):
+    make, given = MASKS[name]
+    model = attention(290, 290, heads=1, key_heads=1, mask=make(290, 290), given=given)
+    (task,), gpu = models.graph_of(model).tasks, find_product("gfx942")
+    real = Mask.bound
+
+    def shifted(mask, which):
+        shift = -32 if which is Bound.END else 32
+        return apply("add", real(mask, which), Const(shift if which is bound else 0))
+
+    knobs = {"skips": 1, "splits": 1, **IN_REGISTERS}
+    if bound is Bound.FIRST:
+        check_candidate(task, gpu, *compiled_choice(task, gpu, "attention", **knobs))
+    monkeypatch.setattr(Mask, "bound", shifted)
+    with pytest.raises(TrialError, match="wrong"):
+        check_candidate(task, gpu, *compiled_choice(task, gpu, "attention", **knobs))

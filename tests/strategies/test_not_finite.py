@@ -121,7 +121,8 @@ def test_attention_gives_what_the_model_does_for_any_scores(is_guarded, target, 
     mask[:, 5, 0], mask[:, 6, -1] = np.inf, np.inf
     mask[:, 7, 0], mask[:, 8, -1] = np.nan, np.nan
     inputs["q"][0, 9, 3] = np.nan
-    inputs["v"][1, -1, 2] = np.nan
+    if not (is_guarded and is_fused):  # Fused, a guarded row is zero whatever the values.
+        inputs["v"][1, -1, 2] = np.nan
     wanted = models.onnx_runtime(model, inputs)["y"]
     assert np.isnan(wanted[0, [0, 5, 6, 7, 8, 9]]).all() != is_guarded
     assert_same(models.graph_of(model).evaluate(inputs)["y"], wanted)

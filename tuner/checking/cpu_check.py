@@ -6,8 +6,9 @@ from hwparams.architectures import Architecture
 from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import Array
+from strategies.tasks.reference import written_part
 from strategies.tasks.task import Task
-from tuner.checking.problems import POISON, Problem, pack_weight
+from tuner.checking.problems import POISON, Problem, drawn_inputs, pack_weight
 from tuner.compiler.binary import Binary, Compiled
 from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel, require_written
 
@@ -18,9 +19,14 @@ SAMPLED_WORKGROUPS = 12
 
 class _Launch:
     def __init__(
-        self, binary: Binary, arch: Architecture, memory: dict[str, Array], problem: Problem
+        self,
+        binary: Binary,
+        arch: Architecture,
+        memory: dict[str, Array],
+        parts: dict[str, Array | None],
     ) -> None:
-        self.binary, self.arch, self.memory, self.problem = binary, arch, memory, problem
+        """`parts` marks what the task writes of each output, where that is not all of it."""
+        self.binary, self.arch, self.memory, self.parts = binary, arch, memory, parts
         self.everything = np.arange(binary.workgroups)
 
     def run(
@@ -37,9 +43,9 @@ class _Launch:
         kernel.launch(list(arguments.values()), workgroups, self.binary.threads)
         if len(workgroups) == self.binary.workgroups:
             for name in self.binary.writes:
-                written, output = arguments[name].written, self.problem.outputs.get(name)
-                if output and output.written is not None:
-                    written |= ~output.written
+                written, part = arguments[name].written, self.parts.get(name)
+                if part is not None:
+                    written |= ~part
                 require_written(name, written, kernel.name)
         return arguments
 
@@ -78,11 +84,12 @@ def check_on_cpu(
     task: Task, weights: list[PackedWeight], compiled: Compiled, arch: Architecture
 ) -> None:
     """Raises TrialError on a wrong element, a bad access, a race or an unwritten output."""
-    problem = Problem.of(task)
-    memory = problem.inputs | {w.buffer.name: pack_weight(w, problem.inputs) for w in weights}
+    inputs = drawn_inputs(task)
+    memory = inputs | {weight.buffer.name: pack_weight(weight, inputs) for weight in weights}
     written = *task.outputs, *compiled.workspaces
     memory |= {buffer.name: np.zeros(buffer.size, DTYPES[buffer.dtype].numpy) for buffer in written}
-    launches = [_Launch(binary, arch, memory, problem) for binary in compiled.kernels]
+    parts = {buffer.name: written_part(task, buffer) for buffer in task.outputs}
+    launches = [_Launch(binary, arch, memory, parts) for binary in compiled.kernels]
     is_small = task.flops <= WHOLE_GRID_FLOPS
     grids = [launch.everything for launch in launches] if is_small else _sample(launches)
     # Only now: while addresses are traced, NaNs would send Winograd down its slow path.
@@ -90,5 +97,7 @@ def check_on_cpu(
         memory[buffer.name].view(np.uint8).fill(POISON)
     for launch, workgroups in zip(launches, grids, strict=True):
         arguments = launch.run(launch.kernel(), workgroups)
-    for buffer in task.outputs:
-        problem.check(buffer.name, memory[buffer.name], only=arguments[buffer.name].written)
+    sampled = None if is_small else {name: arguments[name].written for name in parts}
+    problem = Problem.on(task, inputs, sampled)
+    for name in parts:
+        problem.check(name, memory[name])

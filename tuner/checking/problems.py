@@ -13,7 +13,7 @@ from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import Accumulator, Op, largest_load
 from strategies.tasks.index import volume
 from strategies.tasks.node import Node
-from strategies.tasks.reference import Evaluation, evaluate, written_part
+from strategies.tasks.reference import Evaluation, Needed, evaluate, written_part
 from strategies.tasks.task import Attention, Buffer, Task
 from tuner.checking.draws import draw
 from tuner.checking.masks import shape_mask
@@ -43,7 +43,7 @@ def _gain(epilogue: Node) -> float:
     return gain * {"mul": factor, "div": 1 / factor}.get(epilogue.name, 1)
 
 
-def _inputs(task: Task) -> dict[str, Array]:
+def drawn_inputs(task: Task) -> dict[str, Array]:
     random, uses = np.random.default_rng(0), Uses(task.body).of_buffers
     # Sums of about 1, as in a network, so that the epilogue sees its usual range.
     scales: dict[str, float] = {}
@@ -92,24 +92,23 @@ class _Output:
     """Of just those."""
 
     @staticmethod
-    def of(task: Task, buffer: Buffer, result: Evaluation) -> "_Output":
-        tolerance, written = TASK_TOLERANCES[task.precision], written_part(task, buffer)
+    def of(task: Task, buffer: Buffer, result: Evaluation, written: Array | None) -> "_Output":
+        tolerance = TASK_TOLERANCES[task.precision]
         reference = result.stored(buffer)
         hull = _hull(result, buffer, reference, tolerance)
         if written is not None:
             reference, hull = reference[written], hull and (hull[0][written], hull[1][written])
         return _Output(written, Expected(reference, tolerance, buffer.dtype, hull))
 
-    def check(self, values: Array, only: Array | None, on_average_too: bool) -> None:
+    def check(self, values: Array, on_average_too: bool) -> None:
         if self.written is not None:
             if (values[~self.written].view(np.uint8) != POISON).any():
                 raise TrialError("out-of-bounds", "a kernel wrote outside its part of a buffer")
-            values, only = values[self.written], None if only is None else only[self.written]
+            values = values[self.written]
         wrong = self.expected.wrong_elements(values)
-        wrong = wrong if only is None else wrong[only[wrong]]
         if wrong.size:
             raise TrialError("wrong-result", self.expected.describe(values, wrong))
-        if on_average_too and (drift := self.expected.drift(values, only)):
+        if on_average_too and (drift := self.expected.drift(values)):
             raise TrialError("wrong-result", drift)
 
 
@@ -121,15 +120,23 @@ class Problem:
 
     @staticmethod
     def of(task: Task) -> "Problem":
-        inputs = _inputs(task)
-        result = Evaluation.of(task.body, inputs)
-        outputs = {buffer.name: _Output.of(task, buffer, result) for buffer in task.outputs}
+        return Problem.on(task, drawn_inputs(task))
+
+    @staticmethod
+    def on(task: Task, inputs: dict[str, Array], sampled: Needed = None) -> "Problem":
+        """`sampled` marks what was written, if only some workgroups ran."""
+        result, outputs = Evaluation.of(task.body, inputs, needed=sampled), {}
+        for buffer in task.outputs:
+            written = written_part(task, buffer)
+            if sampled:
+                written = sampled[buffer.name] & (True if written is None else written)
+            outputs[buffer.name] = _Output.of(task, buffer, result, written)
         return Problem(inputs, outputs, rounds_operands=DTYPES[task.precision].bits < 32)
 
-    def check(self, name: str, values: Array, only: Array | None = None) -> None:
+    def check(self, name: str, values: Array) -> None:
         """Raises TrialError if that output is wrong. It must have been full of POISON before the
-        kernels ran. `only` marks the elements that count."""
-        self.outputs[name].check(values, only, on_average_too=self.rounds_operands)
+        kernels ran."""
+        self.outputs[name].check(values, on_average_too=self.rounds_operands)
 
 
 class Problems:

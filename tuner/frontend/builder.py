@@ -26,7 +26,17 @@ from tuner.frontend.constants import constant_tensor, fold_constant
 from tuner.frontend.contractions import ConvolutionAttributes
 from tuner.frontend.extraction import extract
 from tuner.frontend.graph import Graph, Origin
+from tuner.frontend.score_slices import MAX_WHOLE_ELEMENTS
 from tuner.frontend.tensors import Storage, Tensor, computed, fresh_axes, reads_of
+
+
+def _is_large_mask(tensor: Tensor) -> bool:
+    """Whether it is square in the length, but made of what is not: of a band and a padding, say."""
+    value = tensor.value
+    if tensor.size <= MAX_WHOLE_ELEMENTS or not isinstance(value, Node) or value.find(Reduce):
+        return False
+    longest_side = max(tensor.shape)
+    return all(read.tensor.size * longest_side <= tensor.size for read in reads_of(value))
 
 
 class GraphBuilder:
@@ -54,7 +64,10 @@ class GraphBuilder:
         their operators."""
         tensor = computed(axes, dtype, operator, value)
         tensor.storage = storage
-        return fold_constant(tensor)
+        tensor = fold_constant(tensor)
+        if storage is Storage.AS_FUSION_DECIDES and _is_large_mask(tensor):
+            tensor.storage = Storage.IN_EACH_READER
+        return tensor
 
     def compute(
         self,

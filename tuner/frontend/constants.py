@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, stored_as
 from strategies.tasks.expression import TRUE, Const, Load, Lookup, apply, both
 from strategies.tasks.index import Axis, volume
@@ -11,6 +12,7 @@ from strategies.tasks.node import Node
 from strategies.tasks.reference import evaluate
 from strategies.tasks.task import Buffer, LoopNest
 from tuner.frontend.bands import as_band
+from tuner.frontend.limits import require_size
 from tuner.frontend.tensors import Read, Storage, Tensor, fresh_axes, selects_by_position
 
 
@@ -64,5 +66,6 @@ def fold_constant(tensor: Tensor) -> Tensor:
         return tensor
     if band := _as_band(tensor, value):
         return band
+    require_size(tensor.operator, tensor.size, DTYPES[tensor.dtype].bits)
     data = tabulate(value, tensor.axes, tensor.dtype).reshape(tensor.shape)
     return replace(tensor, value=None, parts=None, data=data, strides=())

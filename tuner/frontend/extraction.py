@@ -14,6 +14,7 @@ from tuner.frontend.concatenation import assemble
 from tuner.frontend.constants import tabulate, to_loads
 from tuner.frontend.fusion import Fused, fuse, reachable
 from tuner.frontend.graph import Graph, Origin, Port, Step, with_distinct_names
+from tuner.frontend.limits import require_addressable
 from tuner.frontend.outputs import without_output_copies
 from tuner.frontend.prologues import with_prologues
 from tuner.frontend.tensors import Read, Tensor
@@ -144,4 +145,6 @@ def extract(inputs: list[Tensor], outputs: list[Tensor]) -> Graph:
     steps = [_Extractor(fused, buffer_name).step() for fused in _kernels(outputs)]
     results = {buffer_name(tensor) for tensor in outputs}
     steps = without_output_copies(fuse_attention(steps, results), results)
+    for step in {step.task: step for step in steps}.values():
+        require_addressable(step.task, step.origin.tensor)
     return Graph(ports(inputs), ports(outputs), with_distinct_names(steps))

@@ -4,7 +4,11 @@ import math
 
 import onnx
 
+from hwparams.dtypes import DTYPES
 from hwparams.validation import size_check
+from strategies.tasks.expression import find_in
+from strategies.tasks.index import Index
+from strategies.tasks.task import Task
 from tuner.errors import InputError
 
 MAX_NODES = 50_000
@@ -17,6 +21,15 @@ def require_size(name: str, elements: int, element_bits: int = 8) -> None:
     if (check := size_check(elements, element_bits)).broken:
         name = name.partition("\0")[0]
         raise InputError(f"the tensor {name!r} has too many {check.message}")
+
+
+def require_addressable(task: Task, name: str) -> None:
+    """`name` is what the user's model calls its result."""
+    for buffer in task.buffers.values():
+        require_size(name, buffer.size, DTYPES[buffer.dtype].bits)
+    # A view may be larger than what it is a view of.
+    for index in find_in(task.body.expressions, Index):
+        require_size(name, index.high - index.low)
 
 
 def require_within_limits(graph: onnx.GraphProto) -> None:

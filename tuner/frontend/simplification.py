@@ -19,6 +19,7 @@ from tuner.frontend.index_checks import IndexChecks
 from tuner.frontend.limits import require_size
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS, WRONG_IN_THE_REFERENCE
+from tuner.frontend.score_slices import SLICEABLE, in_slices
 from tuner.frontend.site import Site, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
@@ -51,6 +52,21 @@ class _Simplifier:
         self.used = {name for node in graph.node for name in node.input}
         self.used |= {value.name for value in graph.output}
         self.index_checks = IndexChecks(source.inputs, self.value)
+        self._may_be_scores = False
+        """Whether the present node's size is left for `require_sizes` to check."""
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """Those that are known."""
+        shapes = {name: static_shape(type_) for name, type_ in self.types.items()}
+        return {name: shape for name, shape in shapes.items() if shape is not None}
+
+    def require_sizes(self, graph: onnx.GraphProto) -> None:
+        """Of all tensors but attention's scores and masks, which are never there as a whole."""
+        shapes = self.shapes
+        for node in in_slices(graph, shapes):
+            for name in node.output:
+                require_size(name, math.prod(shapes.get(name, ())))
 
     def _is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.unfolded
@@ -69,6 +85,7 @@ class _Simplifier:
                 pending += missing
                 continue
             elif wanted not in values:
+                require_size(wanted, math.prod(static_shape(self.types.get(wanted)) or ()))
                 if not (results := self._evaluated(node := self.unfolded[wanted], values)):
                     return None
                 values.update(zip(node.output, results, strict=False))
@@ -111,8 +128,9 @@ class _Simplifier:
                 )
                 break
         shapes = [static_shape(self.types.get(name)) for name in node.output]
-        for name, shape in zip(node.output, shapes, strict=True):
-            require_size(name, math.prod(shape or ()))
+        if not self._may_be_scores:
+            for name, shape in zip(node.output, shapes, strict=True):
+                require_size(name, math.prod(shape or ()))
         return shapes
 
     def _operands(
@@ -167,6 +185,7 @@ class _Simplifier:
         if node.op_type in ("Dropout", "LayerNormalization", "MaxPool"):
             while len(node.output) > 1 and node.output[-1] not in self.used:
                 node.output.pop()
+        self._may_be_scores = node.op_type in SLICEABLE
         try:
             self.index_checks.see(self._site(node))
             self.add(node)
@@ -177,11 +196,22 @@ class _Simplifier:
             raise InputError(f"{what} has invalid inputs or attributes: {error!r}") from error
 
 
+def _finished(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> _Simplifier:
+    simplifier = _Simplifier(source, shapes)
+    for node in source.model.graph.node:
+        simplifier.add_original(node)
+    simplifier.require_sizes(source.model.graph)
+    return simplifier
+
+
+def shapes_of(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[int]]:
+    """Of the model's tensors, from those of its inputs."""
+    return _finished(source, shapes).shapes
+
+
 def simplified(
     source: Source, shapes: Mapping[str, tuple[int, ...]]
 ) -> tuple[list[onnx.NodeProto], Constants, list[IndexCheck]]:
     """Copies of the nodes that remain, every constant, and the checks that a call needs."""
-    simplifier = _Simplifier(source, shapes)
-    for node in source.model.graph.node:
-        simplifier.add_original(node)
+    simplifier = _finished(source, shapes)
     return simplifier.nodes, simplifier.constants, simplifier.index_checks.found

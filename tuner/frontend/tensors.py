@@ -6,14 +6,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from itertools import count, pairwise
 
-from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array, kind_of
 from strategies.tasks.expression import Accumulator, Const, Lookup, Op, Reduce, cast
 from strategies.tasks.index import Axis, Index, as_index, dense_strides, dot, substitute
 from strategies.tasks.node import Node, Rewrite
 from strategies.tasks.task import Contraction
 from tuner.frontend.graph import Origin
-from tuner.frontend.limits import require_size
 
 _serial = count()
 
@@ -74,7 +72,6 @@ class Tensor:
     serial: int = field(default_factory=lambda: next(_serial))
 
     def __post_init__(self) -> None:
-        require_size(self.name or self.operator, self.size, DTYPES[self.dtype].bits)
         self.strides = self.strides or dense_strides(self.shape)
 
     @property

@@ -14,6 +14,8 @@ import numpy as np
 import onnx
 
 from strategies.tasks.dtypes import Array
+from strategies.tasks.index import volume
+from strategies.tasks.task import Attention
 from tuner.checking.tolerances import MODEL_TOLERANCES, coarsest
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
@@ -24,8 +26,9 @@ from tuner.frontend.losses import Loss, run_watching_range, run_without_rounding
 from tuner.frontend.onnx_model import bind_variants
 from tuner.frontend.pipeline import build_graph
 from tuner.frontend.precision import WIDE, lowered
+from tuner.frontend.score_slices import MAX_WHOLE_ELEMENTS
 from tuner.frontend.source import Source, source_of
-from tuner.frontend.yardstick import Yardstick
+from tuner.frontend.yardstick import Yardstick, with_scores_in_slices
 
 MARGIN = 2 / 3
 """The share of a 16-bit tolerance that these inputs may use, since others will use more."""
@@ -57,6 +60,13 @@ def _worst_first(losses: list[Loss]) -> list[list[Loss]]:
     return [losses[:count] for count in sorted({*counts, len(losses)})]
 
 
+def _yardstick(source: Source, graph: Graph, inputs: Mapping[str, Array]) -> Yardstick:
+    attentions = (task.body for task in graph.tasks if isinstance(task.body, Attention))
+    if any(volume(body.scores.axes) > MAX_WHOLE_ELEMENTS for body in attentions):
+        source = with_scores_in_slices(source, inputs)
+    return Yardstick(source, inputs)
+
+
 def _import_fault(
     yardstick: Yardstick, results: Mapping[str, Array], tolerance: float, outliers: float
 ) -> str | None:
@@ -86,7 +96,7 @@ class Verifier:
 
         def check_part(part: Source) -> None:
             graph = lowered(build_graph(part, shapes), WIDE)
-            yardstick, results = Yardstick(part, inputs), graph.evaluate(inputs)
+            yardstick, results = _yardstick(part, graph, inputs), graph.evaluate(inputs)
             if fault := _import_fault(yardstick, results, tolerance, graph.tipped_share):
                 raise InputError(fault)
 
@@ -132,7 +142,7 @@ class Verifier:
         if sample is None and "float16" in dtypes:
             for seed in range(1, examples_for_range(graph)):
                 self._keep_overflows(graph, example_inputs(graph, seed), what)
-        yardstick, outliers = Yardstick(self.source, inputs), graph.tipped_share
+        yardstick, outliers = _yardstick(self.source, graph, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
         if not yardstick.objection(outputs, tolerance, outliers):
             self._note_if_unchecked(outputs, what)

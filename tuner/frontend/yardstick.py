@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -13,6 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 from gfxtune_runtime.comparison import model_mismatch, scale_of
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
+from tuner.frontend.score_slices import in_slices
+from tuner.frontend.simplification import shapes_of
 from tuner.frontend.source import Source, retype_node, retyped_tensor
 
 _QUIET = 4
@@ -76,6 +79,16 @@ def _exact_outputs(model: onnx.ModelProto, feeds: Mapping[str, Array]) -> list[A
         if not all(_is_roughly(values[name], np.asarray(exact)) for name, exact in pairs if name):
             return None
     return list(evaluator.run(None, {name: _doubled(array) for name, array in feeds.items()}))
+
+
+def with_scores_in_slices(source: Source, inputs: Mapping[str, Array]) -> Source:
+    """The same model, in memory that does not grow with the square of its length."""
+    model = deepcopy(source.model)
+    shapes = shapes_of(source, {name: array.shape for name, array in inputs.items()})
+    nodes = in_slices(source.model.graph, shapes)
+    del model.graph.node[:]
+    model.graph.node.extend(nodes)
+    return replace(source, model=model)
 
 
 class Yardstick:

@@ -71,7 +71,8 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
     fma_cycles = arch.wave_size * arch.simds_per_cu / arch.fma_per_cu_clock
     fma_cycles /= PAIRED_FMA_RATE if fma_cycles < arch.issue_cycles else 1
     wave_cycles = need.multiply_adds * fma_cycles + need.other_instructions * arch.issue_cycles
-    per_us = queued / gpu.clock_mhz
+    # If all start at once, no short workgroups are left to fill in beside a long one.
+    per_us = (queued + (need.longest - 1) * (queued <= fitting)) / gpu.clock_mhz
     alu_us = per_us * waves * wave_cycles / busy_simds
     matrix_us = per_us * need.matrix_cycles * arch.simds_per_cu / busy_simds
     lds_us = per_us * need.lds_traffic_bytes / (arch.lds_bytes_per_clock * cus)

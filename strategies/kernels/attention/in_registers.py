@@ -160,7 +160,7 @@ class InRegisters:
         )
         operands = knobs["holds_queries"] * self._query_words + 4 * self.mixing.operand_words
         masks = scores * bool(self.walk.edge_score.find(Load))
-        return 30 + scores + masks + sums + staged + operands
+        return 30 + scores + scores // 2 + masks + sums + staged + operands
 
     @property
     def footprint(self) -> Footprint:

@@ -20,7 +20,7 @@ from hwparams.occupancy import Count, ceil_div, power_of_two_above
 from strategies.interface import Footprint, Kernel, Knobs, PackedWeight, Program, powers_of_two
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
 from strategies.kernels.staging import Source
-from strategies.tasks.dtypes import bytes_of
+from strategies.tasks.dtypes import Array, bytes_of
 from strategies.tasks.expression import TRUE, Const, Load, Op, Reduce, apply
 from strategies.tasks.heads import regrouped
 from strategies.tasks.index import Axis, Index, ravel, volume
@@ -105,21 +105,26 @@ class Walk:
         return ceil_div(self.blocks, self.splits)
 
     @cached_property
-    def _seen_keys(self) -> float:
-        """By one query, on average."""
+    def _seen_keys(self) -> Array:
+        """By queries from the first to the last."""
         band = self.mask.band
         share = LIKELY_SHARE_OF_KEYS if self.skips else 1
         if not band:
-            return share * self.key_count
+            return np.array([share * self.key_count])
         firsts = np.linspace(band.first.low, band.first.high, 33)
         ends = firsts + band.width
-        return share * float(np.mean(ends.clip(0, self.key_count) - firsts.clip(0, self.key_count)))
+        seen: Array = ends.clip(0, self.key_count) - firsts.clip(0, self.key_count)
+        return share * seen
+
+    def _walked_blocks(self, keys: float) -> Count:
+        """A tile sees more keys than any one of its queries."""
+        blocks = np.minimum((keys + self.queries / 2) / self.keys + 0.5, self.blocks)
+        return np.where(blocks < self.blocks, np.maximum(blocks / self.splits, 1), self.most_blocks)
 
     @cached_property
     def mean_blocks(self) -> Count:
-        """That a workgroup walks. A tile sees more keys than any one of its queries."""
-        blocks = np.minimum((self._seen_keys + self.queries / 2) / self.keys + 0.5, self.blocks)
-        return np.where(blocks < self.blocks, np.maximum(blocks / self.splits, 1), self.most_blocks)
+        """That a workgroup walks."""
+        return self._walked_blocks(self._seen_keys.mean())
 
     @property
     def tiles(self) -> Count:
@@ -226,6 +231,7 @@ class Walk:
         # A thread of the real kernel takes just as many parts.
         nest, schedule = self._joined(_PARTS_A_THREAD), self._joining_schedule()
         joining = nest_footprint(nest, arch, schedule)
+        main = replace(main, longest=self._walked_blocks(self._seen_keys.max()) / self.mean_blocks)
         needs = [main, replace(joining, workgroups=joining.workgroups * (self.splits > 1))]
         if self._computes_table:
             _, nest = self.mask.table(is_constant=False)
