@@ -62,6 +62,10 @@ class Architecture:
         return self.name.startswith("gfx1")
 
     @property
+    def has_dual_issue(self) -> bool:
+        return self.name.startswith(("gfx11", "gfx12"))
+
+    @property
     def load_to_lds_bytes(self) -> int:
         """The most that a lane can load straight to LDS; zero where kernels do not use that."""
         return _LOAD_TO_LDS_BYTES.get(self.name, 0)

@@ -46,12 +46,15 @@ def any_tiles(arch: Architecture, dtype: str) -> list[Knobs]:
     return matrix_tiles(arch, dtype) or vector_tiles(arch, dtype)
 
 
+def _chosen(record: type, knobs: Knobs) -> Knobs:
+    """The knobs that are fields of a dataclass. One that a schedule lacks keeps its default."""
+    return {field.name: knobs[field.name] for field in fields(record) if field.name in knobs}
+
+
 def engine_of(arch: Architecture, knobs: Knobs) -> Engine:
     if "instruction" in knobs:
-        return MatrixEngine(
-            arch, **{f.name: knobs[f.name] for f in fields(MatrixEngine) if f.name in knobs}
-        )
-    return VectorEngine(**{field.name: knobs[field.name] for field in fields(VectorEngine)})
+        return MatrixEngine(arch, **_chosen(MatrixEngine, knobs))
+    return VectorEngine(**_chosen(VectorEngine, knobs), dual_issue=arch.has_dual_issue)
 
 
 def _pipelines(arch: Architecture, tiles: Knobs, splits: Sequence[int]) -> Iterator[Knobs]:
@@ -124,7 +127,7 @@ class Tiling:
     def tiled(self, gpu: Gpu, knobs: Knobs) -> TiledContraction:
         engine = engine_of(gpu.arch, knobs)
         sources = self._plain_sources[0], self._right(engine)[0]
-        pipeline = Pipeline(**{f.name: knobs[f.name] for f in fields(Pipeline) if f.name in knobs})
+        pipeline = Pipeline(**_chosen(Pipeline, knobs))
         return TiledContraction(self.body, sources, gpu, engine, pipeline)
 
     def program(self, name: str, gpu: Gpu, knobs: Knobs, buffers: Mapping[str, Buffer]) -> Program:

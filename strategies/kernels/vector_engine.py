@@ -15,7 +15,6 @@ from strategies.kernels.builder import (
     Value,
     multiply_add,
     pack,
-    splat,
     unpack,
 )
 from strategies.kernels.engine import Staged, StepCost
@@ -39,6 +38,8 @@ class VectorEngine:
     """Reads of each left row that a group makes in a step."""
     dot2: int = 0
     """1 to keep fp16 in LDS and multiply it in pairs. Otherwise LDS holds fp32."""
+    dual_issue: bool = False
+    """Whether the chip issues two multiply-adds at once, if they share no bank of registers."""
 
     piece_width = WORDS
 
@@ -94,12 +95,31 @@ class VectorEngine:
     def slots(self, piece: int) -> list[tuple[int, int]]:
         return [(piece, lane) for lane in range(WORDS)]
 
-    def _add_products(self, word: Value, words: Value, sums: Value) -> Value:
+    def _add_products(self, lefts: Value, rights: Value, sums: Value) -> Value:
         """On vectors, which LLVM turns into packed fp32 where a chip has it."""
         if not self.dot2:
-            return multiply_add(splat(word, WORDS), words, sums)
-        pairs = zip(unpack(words, WORDS), unpack(sums, WORDS), strict=True)
-        return pack([tirx.call_pure_extern("float32", "gfx_dot2", word, *pair) for pair in pairs])
+            return multiply_add(lefts, rights, sums)
+        lanes = zip(*(unpack(vector, WORDS) for vector in (lefts, rights, sums)), strict=True)
+        return pack([tirx.call_pure_extern("float32", "gfx_dot2", *lane) for lane in lanes])
+
+    def _add_words(
+        self, sums: Registers, rows: Registers, columns: dict[int, Value], piece_across: Index
+    ) -> None:
+        """Adds the products of each row with four columns, given for one or two words of depth.
+
+        Of two, odd columns take the second word first. Neighbouring multiply-adds then read
+        neighbouring registers of the row, which lie in different banks, as dual issue needs.
+        """
+        words = list(columns)
+        for turn in range(len(words)):
+            taken = [words[(turn + lane) % len(words)] for lane in range(WORDS)]
+            # A shuffle numbers the lanes of its vectors one after the other.
+            lanes = [words.index(word) * WORDS + lane for lane, word in enumerate(taken)]
+            rights = sums.kernel.bind(tirx.Shuffle(list(columns.values()), lanes))
+            with sums.kernel.loop("row", self.thread_rows, unrolled=True) as row:
+                lefts = sums.kernel.bind(tirx.Shuffle([rows[row]], taken))
+                piece = row * (self.thread_columns // WORDS) + piece_across
+                sums[piece] = self._add_products(lefts, rights, sums[piece])
 
     def multiply(
         self, sums: Registers, group: Index, member: Index, left: Staged, right: Staged
@@ -124,13 +144,15 @@ class VectorEngine:
             rows = kernel.registers("rows", self.thread_rows, "float32x4")
             with kernel.loop("row", self.thread_rows, unrolled=True) as i:
                 rows[i] = read(left, self.left.index(self.place(member, i * across)[0], depth))
-            for word in range(WORDS):
+            together = 2 if self.dual_issue else 1
+            for first in range(0, WORDS, together):
                 with kernel.loop("column", across, unrolled=True) as j:
-                    at = self.place(member, j)[1], depth + word * chunk // WORDS
-                    columns = read(right, self.right.index(*at))
-                    with kernel.loop("row", self.thread_rows, unrolled=True) as i:
-                        piece = i * across + j
-                        sums[piece] = self._add_products(rows.lane(i, word), columns, sums[piece])
+                    column = self.place(member, j)[1]
+                    columns = {
+                        word: read(right, self.right.index(column, depth + word * chunk // WORDS))
+                        for word in range(first, first + together)
+                    }
+                    self._add_words(sums, rows, columns, j)
 
 
 def vector_tiles(arch: Architecture, dtype: str) -> list[Knobs]:

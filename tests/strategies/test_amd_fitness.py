@@ -74,6 +74,14 @@ def test_the_vector_alu_uses_its_fastest_multiply(target, dtype, instruction, ll
     assert sum(text.startswith(instruction) for text in vector) > len(vector) / 4
 
 
+@pytest.mark.parametrize("target", ["gfx1100", "gfx1201"])
+def test_most_multiply_adds_are_issued_in_pairs(target, llvm_tools):
+    tile = {"thread_rows": 8, "thread_columns": 8}
+    _, compiled = compiled_choice(tasks(None)[LAYERS[1]], find_product(target), "tiled", **tile)
+    text = "\n".join(Assembly(compiled.kernels[0].code).instructions)
+    assert text.count("v_dual_fmac") > text.count("v_fma")
+
+
 def conflicts_with(row, arch, slices):
     knobs = {
         "instruction": row.name, "blocks_down": 1, "blocks_across": 2, "waves_down": 2,
