@@ -126,6 +126,13 @@ class KernelBuilder:
     def bind(self, value: Value) -> Value:
         return T.Bind(value)
 
+    def bind_opaque(self, integer: Value) -> Value:
+        """An int32 that TVM's simplifier does not look into, since it stops at a register. It can
+        take minutes over nested minima and maxima."""
+        held = self.registers("opaque", 1, "int32")
+        held[0] = integer
+        return self.bind(held[0])
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """What `once` remembers inside is forgotten at the end."""
@@ -145,6 +152,12 @@ class KernelBuilder:
             yield index
 
     @contextmanager
+    def loop_between(self, name: str, first: Value, end: Value, most: int) -> Iterator[Index]:
+        """A loop whose bounds are known only at run time, and lie in 0..most."""
+        with T.serial(first, end) as variable, self.scope():
+            yield self._axis(name, most, variable)
+
+    @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         """Statements that run only if `condition` holds; None always holds."""
         if condition is None:
@@ -159,14 +172,22 @@ class KernelBuilder:
             return None
         return tirx.LT(self._unsigned(index), tirx.const(int(extent), "uint32"))
 
+    def known(self, name: str, value: Value, extent: int) -> Index:
+        """An int32 that the caller knows to lie in [0, extent), and all threads agree on."""
+        return self._axis(name, extent, T.Bind(value))
+
     def known_below(self, name: str, index: Index, extent: int) -> Index:
         """`index`, where a condition around the code keeps it in [0, extent)."""
         if not index.terms:
             return index
-        bounded = self._axis(name, extent, T.Bind(self.integer(index)))
+        bounded = self.known(name, self.integer(index), extent)
         if not self.is_uniform(index):
             self._differ_by_thread.update(bounded.children)
         return bounded
+
+    def agreed(self, value: Value) -> Value:
+        """An int32 that all threads have alike, where the compiler could not tell that."""
+        return self.bind(tirx.call_extern("int32", "gfx_agreed", value))
 
     def is_uniform(self, tree: Node) -> bool:
         """Whether all threads of the workgroup are sure to give it the same value."""

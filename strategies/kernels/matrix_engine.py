@@ -95,6 +95,11 @@ class MatrixEngine:
         )
 
     @property
+    def operand_words(self) -> int:
+        """That a lane holds of one block of a slice."""
+        return self._turns * self.call_words
+
+    @property
     def slice_products(self) -> Count:
         return self.blocks_down * self.blocks_across * self._turns
 
@@ -216,7 +221,7 @@ class MatrixEngine:
     def cost(self) -> StepCost:
         row = self.row
         blocks_in_lds = self.blocks_down if self.direct else self.blocks_down + self.blocks_across
-        block_reads = self._turns * self.call_words * WORD_BYTES // CHUNK_BYTES
+        block_reads = self.operand_words * WORD_BYTES // CHUNK_BYTES
         reads = blocks_in_lds * block_reads
         held_chunks = reads + self.right_chunks if self.direct else reads
         products = self.left.outer * self.right.outer * self.left.depth
@@ -245,7 +250,7 @@ class MatrixEngine:
             for fragment, n in np.ndindex(self.row.fragments, self._lane_chunks)
         )
         loaded = (kernel.load_lds(window, place, layout.chunk) for place in places)
-        return self._by_turn(kernel, [kernel.bind(tirx.reinterpret("uint32x4", x)) for x in loaded])
+        return self.by_turn(kernel, [kernel.bind(tirx.reinterpret("uint32x4", x)) for x in loaded])
 
     def _read_by_wave(
         self, kernel: KernelBuilder, window: Lds, first_line: Index, depth: Index, side: int
@@ -261,7 +266,7 @@ class MatrixEngine:
         words = unpack(kernel.bind(tirx.call_extern("uint32x4", "gfx_read_by_wave", address)), 4)
         return kernel.bind(pack(words[0::2] + words[1::2] if side == LEFT else words))
 
-    def _by_turn(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[Value]:
+    def by_turn(self, kernel: KernelBuilder, chunks: Sequence[Value]) -> list[Value]:
         """A lane's words for each turn, from its chunks of one operand."""
         words = [word for chunk in chunks for word in unpack(chunk, 4)]
         numbers = np.arange(len(words)).reshape(self.row.fragments, self._turns, -1).swapaxes(0, 1)
@@ -294,7 +299,7 @@ class MatrixEngine:
                 return self.read(kernel, tile, group, member, operand)
             count = self.row.fragments * self._lane_chunks
             first = (operand.slice * self.blocks_across + operand.block) * count
-            return self._by_turn(kernel, tile[first : first + count])
+            return self.by_turn(kernel, tile[first : first + count])
 
         products = self.products()
         for number in range(self.slices):

@@ -30,6 +30,10 @@ define internal i32 @gfx_keep_order() alwaysinline convergent {
   call void @llvm.amdgcn.sched.barrier(i32 0)
   ret i32 0
 }
+define internal i32 @gfx_agreed(i32 %value) alwaysinline convergent {
+  %scalar = call i32 @llvm.amdgcn.readfirstlane(i32 %value)
+  ret i32 %scalar
+}
 define internal float @gfx_exp2(float %x) alwaysinline {
   %result = call float @llvm.exp2.f32(float %x)
   ret float %result

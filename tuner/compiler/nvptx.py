@@ -29,6 +29,9 @@ define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline con
   %result = call float @llvm.nvvm.shfl.sync.bfly.f32(i32 -1, float %value, i32 %mask, i32 31)
   ret float %result
 }
+define internal i32 @gfx_agreed(i32 %value) alwaysinline {
+  ret i32 %value
+}
 define internal float @gfx_exp2(float %x) alwaysinline {
   %result = call float @llvm.nvvm.ex2.approx.f32(float %x)
   ret float %result
