@@ -55,6 +55,13 @@ class Gpu:
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Gpu":
-        # Older logs also hold how far loads could run ahead, which is now the same on all chips.
-        arch = {name: value for name, value in data["arch"].items() if name != "max_prefetch"}
-        return Gpu(**{**data, "arch": Architecture(**arch)})
+        data = without_retired_fields(data)
+        return Gpu(**{**data, "arch": Architecture(**data["arch"])})
+
+
+def without_retired_fields(gpu: Any) -> Any:
+    """Of a GPU as a log holds it, even a damaged one. Older logs say how far loads could run
+    ahead, which is now the same on all chips."""
+    if not isinstance(gpu, dict) or not isinstance(arch := gpu.get("arch"), dict):
+        return gpu
+    return gpu | {"arch": {name: value for name, value in arch.items() if name != "max_prefetch"}}

@@ -4,7 +4,7 @@ from dataclasses import MISSING, asdict, dataclass, field, fields, is_dataclass
 from types import UnionType
 from typing import Any, get_args, get_origin
 
-from hwparams.gpu import Gpu
+from hwparams.gpu import Gpu, without_retired_fields
 from logs.records import Run
 from logs.store import Log
 from tuner.choices import Choices
@@ -90,7 +90,7 @@ def stored_options(log: Log, run: Run) -> RunOptions:
 
 
 def stored_gpu(log: Log, run: Run) -> Gpu:
-    if fault := _fault(run.setup.gpu, Gpu):
+    if fault := _fault(without_retired_fields(run.setup.gpu), Gpu):
         raise log.database.damaged(f"in the GPU of run {run.id}, {fault}")
     return Gpu.from_json(run.setup.gpu)
 
