@@ -287,6 +287,11 @@ class KernelBuilder:
         puts a load next to its use."""
         self.call("gfx_keep_order")
 
+    def keep_loads_ahead(self) -> None:
+        """The loads so far are issued before any later read of LDS, also on the bench. There it
+        costs an instruction, and every lane of a wave must come here."""
+        self.call("gfx_keep_loads_ahead")
+
     def use(self, instruction: MatrixInstruction) -> None:
         """Says what `gfx_matrix` stands for."""
         self.instruction = instruction

@@ -130,11 +130,12 @@ class TiledContraction:
         few_splits = pipeline.splits <= MAX_SPLITS_WITH_HIDING
         if self.is_interleaved:
             return few_splits & (self.steps >= MIN_INTERLEAVED_STEPS)
-        blocks = (
-            engine.blocks_down * engine.blocks_across if isinstance(engine, MatrixEngine) else 1
-        )
-        is_small = pipeline.prefetch * blocks <= MAX_PREFETCHED_BLOCKS
-        return (pipeline.prefetch == 1) | (few_splits & is_small)
+        if isinstance(engine, MatrixEngine):
+            blocks = engine.blocks_down * engine.blocks_across
+            waits = few_splits & (pipeline.prefetch * blocks <= MAX_PREFETCHED_BLOCKS)
+        else:
+            waits = pipeline.splits == 1
+        return (pipeline.prefetch == 1) | waits
 
     @property
     def is_sensible(self) -> Count:

@@ -227,7 +227,7 @@ class Staging:
         does all of a tile that is not `wanted`."""
         for turn in range(self.turns):
             self.fetch_turn(held, outer_start, depth_start, wanted, turn)
-        held.kernel.keep_order()
+        held.kernel.keep_loads_ahead()
 
     def fetch_turn(
         self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node, turn: int

@@ -30,6 +30,10 @@ define internal i32 @gfx_keep_order() alwaysinline convergent {
   call void @llvm.amdgcn.sched.barrier(i32 0)
   ret i32 0
 }
+define internal i32 @gfx_keep_loads_ahead() alwaysinline convergent {
+  %nothing = call i32 @gfx_keep_order()
+  ret i32 %nothing
+}
 define internal i32 @gfx_agreed(i32 %value) alwaysinline convergent {
   %scalar = call i32 @llvm.amdgcn.readfirstlane(i32 %value)
   ret i32 %scalar

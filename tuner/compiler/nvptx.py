@@ -22,6 +22,10 @@ define internal i32 @gfx_barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)
   ret i32 0
 }
+define internal i32 @gfx_keep_loads_ahead() alwaysinline convergent {
+  call void @llvm.nvvm.bar.warp.sync(i32 -1)
+  ret i32 0
+}
 define internal i32 @gfx_keep_order() alwaysinline {
   ret i32 0
 }
