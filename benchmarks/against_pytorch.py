@@ -84,7 +84,7 @@ def run_row(name: str, row: Row, options: argparse.Namespace, scratch: Path) -> 
     peers = peer_figures(row, network, compiles=not options.eager_only)
     torch.cuda.empty_cache()
     started = time.monotonic()
-    report = tuner.tune(
+    tuner.tune(
         path,
         device=options.device,
         dtype=row.dtype,
@@ -94,7 +94,7 @@ def run_row(name: str, row: Row, options: argparse.Namespace, scratch: Path) -> 
         log=log,
     )
     tuning_s = time.monotonic() - started
-    tuner.export(bundle, log=log)
+    report = tuner.export(bundle, log=log)
     shutil.copy(bundle / "schedules.json", options.out / f"{name}.json")
     result = tuner.bench(bundle, device=options.device)
     print_tasks(log, peer_layers_us(path, log, row.dtype) if options.layers else {})
