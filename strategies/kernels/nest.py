@@ -107,6 +107,9 @@ def nest_footprint(nest: LoopNest, arch: Architecture, schedule: NestSchedule) -
                 np.where(schedule.along, *pair) for pair in zip(along, across, strict=True)
             )
             times = trips if access.moves else 1
+            if not access.moves:
+                # The members of a team share it.
+                moved = moved / schedule.members
             in_flight = in_flight + np.minimum(times, MAX_UNROLL) * width
             if access.repeats:
                 held = held + times * width * (trips <= MAX_UNROLL)
