@@ -17,6 +17,7 @@ from hwparams.dtypes import DTYPES
 from hwparams.matrix import MatrixInstruction
 from strategies.interface import Footprint, Kernel
 from strategies.tasks.dtypes import bytes_of, count_in
+from strategies.tasks.expression import Load
 from strategies.tasks.index import Atom, Axis, Clamp, Index, Quotient, Remainder, Xor, as_index
 from strategies.tasks.node import Node
 from strategies.tasks.task import Buffer
@@ -91,6 +92,7 @@ class KernelBuilder:
         self.instruction: MatrixInstruction | None = None
         self.written: set[str] = set()
         self._unrolled: set[Node] = set()
+        self.buffers = buffers
         self._buffers = {
             name: T.arg(name, T.buffer((buffer.size,), vector_type(buffer.dtype, 1), layout=None))
             for name, buffer in buffers.items()
@@ -102,6 +104,7 @@ class KernelBuilder:
                 ("thread", "threadIdx.x", self.threads),
             )
         )
+        self._differ_by_thread = set(self.thread.children)
         if lds_bytes:
             self._lds = T.alloc_buffer((lds_bytes,), "uint8", scope="shared", align=16, layout=None)
             IRBuilder.name("lds", self._lds)
@@ -123,6 +126,13 @@ class KernelBuilder:
     def bind(self, value: Value) -> Value:
         return T.Bind(value)
 
+    def bind_opaque(self, integer: Value) -> Value:
+        """An int32 that TVM's simplifier does not look into, since it stops at a register. It can
+        take minutes over nested minima and maxima."""
+        held = self.registers("opaque", 1, "int32")
+        held[0] = integer
+        return self.bind(held[0])
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """What `once` remembers inside is forgotten at the end."""
@@ -142,6 +152,12 @@ class KernelBuilder:
             yield index
 
     @contextmanager
+    def loop_between(self, name: str, first: Value, end: Value, most: int) -> Iterator[Index]:
+        """A loop whose bounds are known only at run time, and lie in 0..most."""
+        with T.serial(first, end) as variable, self.scope():
+            yield self._axis(name, most, variable)
+
+    @contextmanager
     def when(self, condition: Value | None) -> Iterator[None]:
         """Statements that run only if `condition` holds; None always holds."""
         if condition is None:
@@ -156,9 +172,26 @@ class KernelBuilder:
             return None
         return tirx.LT(self._unsigned(index), tirx.const(int(extent), "uint32"))
 
+    def known(self, name: str, value: Value, extent: int) -> Index:
+        """An int32 that the caller knows to lie in [0, extent), and all threads agree on."""
+        return self._axis(name, extent, T.Bind(value))
+
     def known_below(self, name: str, index: Index, extent: int) -> Index:
         """`index`, where a condition around the code keeps it in [0, extent)."""
-        return self._axis(name, extent, T.Bind(self.integer(index))) if index.terms else index
+        if not index.terms:
+            return index
+        bounded = self.known(name, self.integer(index), extent)
+        if not self.is_uniform(index):
+            self._differ_by_thread.update(bounded.children)
+        return bounded
+
+    def agreed(self, value: Value) -> Value:
+        """An int32 that all threads have alike, where the compiler could not tell that."""
+        return self.bind(tirx.call_extern("int32", "gfx_agreed", value))
+
+    def is_uniform(self, tree: Node) -> bool:
+        """Whether all threads of the workgroup are sure to give it the same value."""
+        return not tree.find(Load) and self._differ_by_thread.isdisjoint(tree.find(Axis))
 
     def integer(self, index: Index | int) -> Value:
         """A part that is never negative, plus one that is constant once loops are unrolled.
@@ -208,11 +241,18 @@ class KernelBuilder:
     def _span(self, start: Value, width: int) -> list[Value]:
         return [tirx.Ramp(start, 1, int(width)) if width > 1 else start]
 
-    def _lds_span(self, window: Lds, index: Index, width: int) -> list[Value]:
+    def lds_address(self, window: Lds, index: Index, width: int) -> Value:
+        """In bytes, of a vector of `width` elements."""
         size_bytes = bytes_of(width, window.dtype)
         start = window.byte_offset + _byte_offset(index, window.dtype)
         assert start.is_multiple_of(size_bytes), "the compiler takes vectors to be aligned"
-        return self._span(self.integer(start), size_bytes)
+        return self.integer(start)
+
+    def _lds_span(self, window: Lds, index: Index, width: int) -> list[Value]:
+        return self._span(self.lds_address(window, index, width), bytes_of(width, window.dtype))
+
+    def pointer(self, buffer: str) -> Value:
+        return self._buffers[buffer].data
 
     def load(self, buffer: str, start: Value, width: int) -> Value:
         """Elements as stored, from an aligned `start`."""
@@ -230,9 +270,22 @@ class KernelBuilder:
         raw = tirx.reinterpret(vector_type("uint8", bytes_of(width, window.dtype)), vector)
         T.buffer_store(self._lds, raw, self._lds_span(window, index, width))
 
+    def call(self, function: str, *arguments: Value) -> None:
+        """Calls one of the compiler's functions for its effect."""
+        T.evaluate(tirx.call_extern("int32", function, *arguments))
+
     def barrier(self) -> None:
         """Waits for the workgroup, and for its LDS accesses so far."""
-        T.evaluate(tirx.call_extern("int32", "gfx_barrier"))
+        self.call("gfx_barrier")
+
+    def wait_for_loads_to_lds(self) -> None:
+        """Each thread must, between such a load and the next barrier."""
+        self.call("gfx_wait_for_loads_to_lds")
+
+    def keep_order(self) -> None:
+        """AMD's scheduler moves no instruction across this point. Left alone, it
+        puts a load next to its use."""
+        self.call("gfx_keep_order")
 
     def use(self, instruction: MatrixInstruction) -> None:
         """Says what `gfx_matrix` stands for."""
