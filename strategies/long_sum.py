@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
-import numpy as np
-
 from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div
 from strategies.interface import Footprint, Knobs, Program, Strategy, keep, powers_of_two, product
@@ -28,15 +26,17 @@ from strategies.tasks.task import LoopNest, Task
 MIN_ROW_LENGTH = 512
 MIN_TERMS = 1 << 15
 """Fewer, in all rows together, take less time than a second launch."""
-ROWS_TO_FILL_A_CU = 4, 128
-"""With so many rows for each compute unit nothing needs splitting: if a row is one run of memory,
-and if its neighbours in memory are other rows, which a workgroup must take together."""
-TERMS_A_WORKGROUP = 1 << 10, 1 << 16
-"""The range that is worth trying."""
-TERMS_ACROSS_ROWS = 64
-"""A usual number of rows side by side for a workgroup to take."""
+MAX_ROWS_A_CU_ALONG = 4
+"""More rows than so many for each compute unit fill the GPU as they are."""
+MAX_ROWS_A_CU_ACROSS = 128
+"""The same where rows lie side by side in memory, so that a workgroup must take many together."""
+ROWS_A_WORKGROUP_ACROSS = 64
+"""About so many."""
+MIN_TERMS_A_WORKGROUP = 1 << 10
+AMPLE_TERMS_A_WORKGROUP = 1 << 13
+MAX_TERMS_A_WORKGROUP = 1 << 16
 MAX_WORKGROUPS_A_CU = 16
-"""Shorter parts than give so many only make more partial results."""
+"""Parts are shorter than ample only to reach so many. Beyond, they only add partial results."""
 MAX_MERGED_AGAIN = 512
 """So many partial results of a row may be merged anew for each part of its columns."""
 MAX_COLUMN_TRIPS = 8
@@ -106,29 +106,32 @@ def _launches(task: Task, gpu: Gpu, knobs: Knobs) -> Iterator[tuple[str, LoopNes
 def _is_long_with_few_rows(nest: LoopNest, gpu: Gpu) -> bool:
     walk, rows = Walk.over_sums(nest), volume(nest.rows)
     length = volume(nest.reductions[0].axes)
-    along_limit, across_limit = (count * gpu.compute_units for count in ROWS_TO_FILL_A_CU)
-    is_few = rows < along_limit if walk.along else rows * volume(walk.apart) < across_limit
-    return is_few and length >= MIN_ROW_LENGTH and rows * length >= MIN_TERMS
+    if walk.along:
+        is_few = rows < MAX_ROWS_A_CU_ALONG * gpu.compute_units
+    else:
+        is_few = rows * volume(walk.apart) < MAX_ROWS_A_CU_ACROSS * gpu.compute_units
+    return is_few and rows * length >= MIN_TERMS
 
 
-def _terms_a_workgroup(walk: Walk, length: int) -> int:
-    return length if walk.along else length * TERMS_ACROSS_ROWS
+def _rows_a_workgroup(walk: Walk) -> int:
+    return 1 if walk.along else ROWS_A_WORKGROUP_ACROSS
 
 
 def _lengths(nest: LoopNest, gpu: Gpu) -> Iterator[tuple[int, int, int]]:
     """(length, column_length, merges_apart) of each family."""
-    sums, (fewest, most) = Walk.over_sums(nest), TERMS_A_WORKGROUP
-    all_terms = volume((*sums.rows, *sums.cut, *sums.apart))
-    most_workgroups = max(MAX_WORKGROUPS_A_CU * gpu.compute_units, ceil_div(all_terms, most // 8))
-    for length in powers_of_two(2, volume(sums.cut) - 1):
-        terms = _terms_a_workgroup(sums, length)
-        if not fewest <= terms <= most or all_terms > terms * most_workgroups:
-            continue
+    sums = Walk.over_sums(nest)
+    row_length = volume((*sums.cut, *sums.apart))
+    terms_to_fill = volume(sums.rows) * row_length // (MAX_WORKGROUPS_A_CU * gpu.compute_units)
+    fewest_terms = max(MIN_TERMS_A_WORKGROUP, min(terms_to_fill, AMPLE_TERMS_A_WORKGROUP))
+    for terms in powers_of_two(fewest_terms, MAX_TERMS_A_WORKGROUP):
+        length = terms // _rows_a_workgroup(sums)
+        if length >= volume(sums.cut):
+            return
         if not nest.columns:
             yield length, 0, 0
             continue
-        column_length = terms // _terms_a_workgroup(Walk.over_columns(nest), 1)
-        if volume(sums.cut) * volume(sums.apart) <= length * MAX_MERGED_AGAIN:
+        column_length = terms // _rows_a_workgroup(Walk.over_columns(nest))
+        if row_length <= length * MAX_MERGED_AGAIN:
             yield length, column_length, 0
         yield length, column_length, 1
         # Shorter parts overlap their loads, arithmetic and stores better.
@@ -145,6 +148,7 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
     body = task.body
     if not isinstance(body, LoopNest) or not body.reductions:
         return
+    # Most nests end here, before any is rewritten.
     if max(volume(reduction.axes) for reduction in body.reductions) < MIN_ROW_LENGTH:
         return
     if not can_split(nest := _nest(task)) or not _is_long_with_few_rows(nest, gpu):
@@ -158,8 +162,8 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
     for length, column_length, merges_apart in _lengths(nest, gpu):
         lengths = {"length": length, "column_length": column_length, "merges_apart": merges_apart}
         schedule = _Schedule(**(knobs := teams | lengths))
-        is_team = np.equal if sums.along else np.less
-        wanted = is_team(schedule.members, schedule.threads)
+        parts_a_workgroup = schedule.threads // schedule.members
+        wanted = parts_a_workgroup == 1 if sums.along else parts_a_workgroup > 1
         wanted &= _fits(schedule.of_parts(sums), length, MAX_UNROLL)
         if nest.columns:
             columns = schedule.of_columns(sums, Walk.over_columns(nest))

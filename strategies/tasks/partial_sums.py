@@ -133,8 +133,9 @@ class _Parts:
             if isinstance(node, Reduce):
                 return node
             node = node.map_children(visit)
-            is_moving = isinstance(node, Load) and cut.intersection(node.find(Axis))
-            return node.only_if(inside) if isinstance(node, Load) and is_moving else node
+            if isinstance(node, Load) and cut.intersection(node.find(Axis)):
+                return node.only_if(inside)
+            return node
 
         return substitute(value if inside == TRUE else visit(value), self.point(step))
 
@@ -237,39 +238,40 @@ class _Splitter:
     def _merged(
         self, reduction: Reduce, done: Mapping[Node, Node], partials: dict[Node, Store]
     ) -> Reduce | None:
-        """The same value from partial results, or None if it must wait for the next round."""
-        parts = self.parts
+        """The same value from partial results, or None if it must wait for the next round.
+        `done` has the merged forms of this round's earlier reductions."""
+        parts, inner = self.parts, reduction.body.find(Reduce)
 
         def stored(value: Node) -> Load:
             return self._stored(partials, parts.rows, value)
 
-        if not (inner := reduction.body.find(Reduce)):
+        if not inner:
             partial = parts.reduced(reduction.combine, self._renamed(reduction.body, reduction))
             return parts.merged(reduction.combine, stored(partial))
         if len(inner) > 1:
             return None
-        term = self._renamed(inner[0].body, inner[0])
+        (first,) = inner
+        term = self._renamed(first.body, first)
+        of_part, of_row = parts.reduced(first.combine, term), done[first]
         if is_sum_of_exponentials(reduction):
-            largest = parts.reduced("max", term)
             # A part that is masked throughout must add nothing, but -inf - -inf is NaN.
-            shift = apply("select", apply("eq", largest, Const(-math.inf)), Const(0.0), largest)
+            shift = apply("select", apply("eq", of_part, Const(-math.inf)), Const(0.0), of_part)
             total = parts.reduced("add", apply("exp", apply("sub", term, shift)))
-            scale = apply("exp", apply("sub", stored(largest), done[inner[0]]))
+            scale = apply("exp", apply("sub", stored(of_part), of_row))
             return parts.merged("add", apply("mul", stored(total), scale))
         if mean := _mean_of_deviations(reduction):
-            total, mean = parts.reduced("add", term), _replaced(mean, done.get)
-            deviation = apply("sub", term, apply("div", total, parts.count))
+            deviation = apply("sub", term, apply("div", of_part, parts.count))
             squares = parts.reduced("add", _squared(deviation))
-            offset = apply("sub", apply("div", stored(total), parts.count), mean)
+            own_mean = apply("div", stored(of_part), parts.count)
+            offset = apply("sub", own_mean, _replaced(mean, done.get))
             between = apply("mul", _squared(offset), parts.count)
             return parts.merged("add", apply("add", stored(squares), between))
-        if found_place := _place_of_extreme(reduction):
-            extreme, otherwise = parts.reduced(inner[0].combine, term), found_place[1]
-            own_place = self._renamed(found_place[0], reduction)
-            chosen = apply("select", is_extreme(term, extreme), own_place, otherwise)
-            place = stored(parts.reduced(reduction.combine, chosen))
-            holds_it = is_extreme(stored(extreme), done[inner[0]])
-            return parts.merged(reduction.combine, apply("select", holds_it, place, otherwise))
+        if choices := _place_of_extreme(reduction):
+            place, nowhere = (self._renamed(choice, reduction) for choice in choices)
+            chosen = apply("select", is_extreme(term, of_part), place, nowhere)
+            own_place = stored(parts.reduced(reduction.combine, chosen))
+            holds_it = is_extreme(stored(of_part), of_row)
+            return parts.merged(reduction.combine, apply("select", holds_it, own_place, nowhere))
         return None
 
     def _replace(self, replacement: Callable[[Node], Node | None]) -> None:
@@ -308,13 +310,11 @@ class _Splitter:
 
     def add_columns(self, length: int) -> None:
         parts, step = _Parts(Walk.over_columns(self.nest), length), Axis("column", length)
-        stores = tuple(
-            replace(store.at(parts.point(step)), value=parts.value_at(store.value, step)).only_if(
-                parts.is_inside(step)
-            )
-            for store in self.stores
-        )
-        nest = NestWithRows((*parts.rows, step), stores, parts.rows)
+        stores = []
+        for store in self.stores:
+            placed = store.at(parts.point(step)).only_if(parts.is_inside(step))
+            stores.append(replace(placed, value=parts.value_at(store.value, step)))
+        nest = NestWithRows((*parts.rows, step), tuple(stores), parts.rows)
         self.split.nests.append((Stage.COLUMNS, nest))
 
 
