@@ -20,8 +20,8 @@ class Gpu:
     registers_per_block: int = 65536
     """As HIP counts them. It is neither the register file nor local memory: no limit uses it."""
     matrix_clock_mhz: int = 0
-    """To which its power limit lowers the clock when all matrix cores are busy; zero if it is not
-    known to."""
+    """To which its power limit lowers the clock when all matrix cores are busy with 16-bit
+    operands; zero if it is not known to."""
     memory_mib: int = field(default=0, compare=False)
     """Zero if unknown."""
     sources: dict[str, str] = field(default_factory=dict, compare=False)

@@ -12,7 +12,7 @@ from tuner.compiler.cache import cached
 from tuner.compiler.identity import compiler_identity
 from tuner.compiler.pipeline import compile_candidate
 from tuner.search.candidates import Candidate
-from tuner.search.estimate import estimate_compiled_us
+from tuner.search.estimate import as_loaded_by, estimate_compiled_us
 
 
 def compile_and_estimate(task: Task, gpu: Gpu, candidate: Candidate) -> tuple[Compiled, float]:
@@ -22,7 +22,8 @@ def compile_and_estimate(task: Task, gpu: Gpu, candidate: Candidate) -> tuple[Co
         lambda: compile_candidate(task, gpu, candidate.strategy, candidate.knobs),
     )
     footprints = STRATEGIES[candidate.strategy].footprints(task, gpu, candidate.knobs)
-    return compiled, estimate_compiled_us(footprints, [k.resources for k in compiled.kernels], gpu)
+    resources = [kernel.resources for kernel in compiled.kernels]
+    return compiled, estimate_compiled_us(footprints, resources, as_loaded_by(task, gpu))
 
 
 def check_candidate(task: Task, gpu: Gpu, candidate: Candidate, compiled: Compiled) -> None:

@@ -18,7 +18,7 @@ from strategies.interface import Footprint, Knobs, keep, size_of
 from strategies.registry import STRATEGIES
 from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
-from tuner.search.estimate import breakdown
+from tuner.search.estimate import as_loaded_by, breakdown
 
 MAX_PER_FAMILY = 8000
 MAX_SLOWDOWN = 20
@@ -86,7 +86,7 @@ class Candidates:
     """Numbers a task's candidates from zero."""
 
     def __init__(self, task: Task, gpu: Gpu) -> None:
-        self.task, self.gpu = task, gpu
+        self.task, self.gpu = task, as_loaded_by(task, gpu)
         self.rejected = Counter[str]()
         """Before compiling, by the first rule broken."""
         families = [

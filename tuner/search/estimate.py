@@ -51,6 +51,12 @@ class Breakdown:
     latency_us: Any
 
 
+def as_loaded_by(task: Task, gpu: Gpu) -> Gpu:
+    """The GPU to estimate with. Its clock is only known to fall under 16-bit products, of which
+    the matrix cores make many more in a cycle than of fp32 ones."""
+    return replace(gpu, matrix_clock_mhz=0) if task.precision == "float32" else gpu
+
+
 def _throttling_us(need: Footprint, gpu: Gpu) -> Any:
     """What the power limit adds. It binds the chip as a whole, so the clock falls with the share
     of the time that all of its matrix cores together are busy."""

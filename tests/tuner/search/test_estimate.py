@@ -7,6 +7,7 @@ import numpy as np
 from benchmarks import amd_timings
 from benchmarks.amd_timings import Matmul
 from hwparams.report import Report, profile
+from tuner.search.candidates import Candidates
 from tuner.search.estimate import roofline_us
 
 
@@ -18,6 +19,12 @@ def test_the_power_limit_slows_a_large_matmul_and_not_one_that_streams_its_weigh
     assert large.estimate_us(gpu) > roofline_us(large.task, at_the_lower_clock)
     assert large.estimate_us(gpu) > 1.2 * large.estimate_us(unlimited)
     assert streaming.estimate_us(gpu) < 1.05 * streaming.estimate_us(unlimited)
+
+
+def test_the_power_limit_does_not_drive_fp32_off_the_matrix_cores():
+    matmul = Matmul("mi300x", "fp32", 3136, 1024, 256)
+    candidates = Candidates(matmul.task, matmul.gpu)
+    assert candidates[int(candidates.estimates_us.argmin())].strategy == "matrix"
 
 
 def test_a_queried_gpu_has_the_power_limit_of_its_product():
