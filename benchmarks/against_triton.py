@@ -4,7 +4,7 @@ python -m benchmarks.against_triton [--triton-python PYTHON] [CHIP...]
 
 The work is a 4096^3 GEMM, and attention with 16 heads of 2048 x 128, both in fp16. Ours is the
 candidate with the best estimate, which may take a smaller tile to fill the chip evenly; so for the
-GEMM there is also our best with Triton's tile. Counts are of a wave, for each 2^20 multiply-adds
+GEMM there is also our leanest with Triton's tile. Counts are of a wave, for each 2^20 multiply-adds
 of its matrix instructions. A full wait is one for all global loads; conflicts are the cycles that
 LDS loses, or `?` where an address passes through memory or an instruction that is not known.
 """
@@ -13,6 +13,8 @@ import argparse
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -33,6 +35,9 @@ from tuner.search.candidates import Candidate, Candidates
 
 CHIPS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 WORK = 2**20
+TRIED_WITH_TRITONS_TILE = 8
+Built = tuple[Candidate, bytes]
+"""With the code of its kernel that has the matrix loop."""
 _HEADS = "float16[1, 16, 2048, 128]"
 _GRAPHS = {
     "gemm": "(float16[4096, 4096] x) => (float16[4096, 4096] y) { y = MatMul(x, w) }",
@@ -58,16 +63,16 @@ def task_named(name: str) -> Task:
 
 
 def has_tile(choice: Candidate, gpu: Gpu, tile: list[int]) -> bool:
-    """Whether it has these rows, columns and depth, and like Triton's the most sums a thread."""
+    """Whether it has these rows and columns, and like Triton's the most sums a thread."""
     if choice.strategy != "matrix":
         return False
     engine = engine_of(gpu.arch, choice.knobs)
     is_full = engine.pieces * engine.piece_width == MAX_SUMS
-    return is_full and [engine.left.outer, engine.right.outer, engine.left.depth] == tile
+    return is_full and [engine.left.outer, engine.right.outer] == tile
 
 
-def best_estimated(task: Task, gpu: Gpu, tile: list[int] | None = None) -> tuple[Candidate, bytes]:
-    """The first that passes validation, and the code of its kernel with the matrix loop."""
+def by_estimate(task: Task, gpu: Gpu, tile: list[int] | None = None) -> Iterator[Built]:
+    """The candidates that pass validation and have a matrix loop, the best first."""
     candidates = Candidates(task, gpu)
     for number in np.argsort(candidates.estimates_us, kind="stable"):
         choice = candidates[number]
@@ -77,10 +82,17 @@ def best_estimated(task: Task, gpu: Gpu, tile: list[int] | None = None) -> tuple
             compiled = compile_candidate(task, gpu, choice.strategy, choice.knobs)
         except TrialError:
             continue
-        for kernel in compiled.kernels:
-            if Assembly(kernel.code).main_loop:
-                return choice, kernel.code
-    raise SystemExit(f"no candidate for {task.name} has a matrix loop on {gpu.name}")
+        yield from ((choice, k.code) for k in compiled.kernels if Assembly(k.code).main_loop)
+
+
+def leanest(task: Task, gpu: Gpu, tile: list[int]) -> Built:
+    """Chosen by its counts, as Triton's settings were."""
+
+    def cost(built: Built) -> list[float]:
+        vector, lds, barriers = map(float, counts(built[1], gpu)[:3])
+        return [lds, vector, barriers]
+
+    return min(islice(by_estimate(task, gpu, tile), TRIED_WITH_TRITONS_TILE), key=cost)
 
 
 def counts(code: bytes, gpu: Gpu) -> list[str]:
@@ -117,9 +129,9 @@ def main() -> None:
             command = [options.triton_python, "-W", "ignore", str(script), chip, folder]
             tile = [int(side) for side in subprocess.check_output(command).split()]
             for name, task in tasks.items():
-                ours = {"gfxtune": best_estimated(task, gpu)}
+                ours = {"gfxtune": next(by_estimate(task, gpu))}
                 if name == "gemm":
-                    ours["gfxtune, Triton's tile"] = best_estimated(task, gpu, tile)
+                    ours["gfxtune, Triton's tile"] = leanest(task, gpu, tile)
                 for label, (choice, code) in ours.items():
                     choices.append(f"{chip} {name} {label}: {choice.strategy} {choice.knobs}")
                     print_row(f"{chip} {name} {label}", counts(code, gpu))

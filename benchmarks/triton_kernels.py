@@ -3,7 +3,7 @@
 python benchmarks/triton_kernels.py CHIP FOLDER
 
 The kernels are those of Triton's tutorials, with all sizes known when compiling, as ours are.
-It prints the GEMM's tile: rows, columns and depth.
+It prints the rows and columns of the GEMM's tile.
 """
 
 # Triton reads the annotations of a kernel's parameters, and has no type for a pointer.
@@ -98,4 +98,4 @@ if __name__ == "__main__":
     for kernel, size, (tile, options) in zip((gemm, attention), sizes, SETTINGS[chip], strict=True):
         code = code_object(kernel, chip, {**size, "tile": tile}, options)
         Path(folder, f"{kernel.__name__}.hsaco").write_bytes(code)
-    print(*SETTINGS[chip][0][0])
+    print(*SETTINGS[chip][0][0][:2])

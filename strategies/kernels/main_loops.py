@@ -4,7 +4,7 @@ In the phased one, a step writes LDS, waits at a barrier, starts later loads and
 relies on other workgroups to keep the compute unit busy meanwhile. The interleaved one is for
 tiles so large that there are none: it spreads the memory instructions among the matrix ones.
 
-Neither has a branch. AMD waits for loads by counting them, and across a branch LLVM waits for all.
+No load is behind a branch. AMD waits for loads by counting them, and there LLVM would wait for all.
 """
 
 import math
