@@ -283,8 +283,8 @@ class KernelBuilder:
         self.call("gfx_wait_for_loads_to_lds")
 
     def keep_order(self) -> None:
-        """AMD's scheduler moves no instruction across this point. Left alone, it
-        puts a load next to its use."""
+        """AMD's scheduler moves no instruction across this point. Left alone, it puts a load next
+        to its use."""
         self.call("gfx_keep_order")
 
     def keep_loads_ahead(self) -> None:

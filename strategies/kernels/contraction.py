@@ -35,6 +35,8 @@ MAX_ALU_PER_MATRIX = 2
 MAX_SPLITS_WITH_HIDING = 6
 MAX_PREFETCHED_BLOCKS = 18
 MIN_INTERLEAVED_STEPS = 4
+MAX_STRAIGHT_LOADS = 16
+"""In a step. LLVM keeps each one's place in LDS in a scalar register, and would spill more."""
 EARLY_FETCH_SUMS = 32
 """A thread that finishes no more sums than this loads its bias and residual at the start."""
 
@@ -148,6 +150,7 @@ class TiledContraction:
             & ((pipeline.splits - 1) * self.steps * self.step_depth < volume(self.body.depth))
             & (np.maximum(pipeline.buffers, pipeline.prefetch) <= self.steps)
             & self._hides_enough
+            & (pipeline.straight * (left.loads + right.loads) <= MAX_STRAIGHT_LOADS)
             & ((pipeline.splits == 1) | (unsplit < 2 * self.gpu.compute_units))
         )
 
