@@ -1,5 +1,7 @@
 """Checks a compiled candidate on the CPU, for a GPU that is not there."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from hwparams.architectures import Architecture
@@ -15,6 +17,9 @@ from tuner.emulator.machine import UNWRITTEN, Argument, CpuKernel, require_writt
 WHOLE_GRID_FLOPS = 10**9
 """A larger task has all of its addresses checked, but only a sample of its results."""
 SAMPLED_WORKGROUPS = 12
+
+_whole_problem = lru_cache(1)(Problem.of)
+"""A task's winners often follow one another, and its reference may take longer than their runs."""
 
 
 class _Launch:
@@ -98,6 +103,6 @@ def check_on_cpu(
     for launch, workgroups in zip(launches, grids, strict=True):
         arguments = launch.run(launch.kernel(), workgroups)
     sampled = None if is_small else {name: arguments[name].written for name in parts}
-    problem = Problem.on(task, inputs, sampled)
+    problem = Problem.on(task, inputs, sampled) if sampled else _whole_problem(task)
     for name in parts:
         problem.check(name, memory[name])
