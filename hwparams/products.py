@@ -72,7 +72,7 @@ _INTEGRATED = (
 # MHz with all matrix cores busy, as `benchmarks/amd_timings.py --fit` finds them from the matmul
 # times of others. The MI300A is only assumed to be like the MI300X. For the MI210, the MI355X and
 # the RX 7900 GRE the peak clock fits best.
-_MATRIX_CLOCKS = {"mi300x": 1130, "mi300a": 1130, "radeon-8060s": 2560}
+_MATRIX_CLOCKS = {"mi300x": 1120, "mi300a": 1120, "radeon-8060s": 2560}
 
 PRODUCTS = {
     name: Gpu(
