@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from hwparams.gpu import Gpu
-from strategies.interface import Footprint, Knobs, PackedWeight, Program, Strategy, cross, keep
+from strategies.interface import Footprint, Knobs, PackedWeight, Program, Strategy, keep
 from strategies.kernels.attention.in_lds import InLds, tiles_in_lds
 from strategies.kernels.attention.in_registers import InRegisters, tiles_in_registers
-from strategies.kernels.attention.walk import walks
+from strategies.kernels.attention.walk import with_walks
 from strategies.kernels.builder import build_kernel
 from strategies.tasks.task import Attention, Task
 
@@ -19,8 +19,7 @@ def spaces(task: Task, gpu: Gpu) -> Iterator[Knobs]:
     if not isinstance(task.body, Attention):
         return
     for tiles in (*tiles_in_registers(task, gpu), *tiles_in_lds(task, gpu)):
-        for walk in walks(task):
-            knobs = cross(tiles, walk)
+        for knobs in with_walks(task, tiles):
             yield keep(knobs, _schedule(task, gpu, knobs).is_sensible)
 
 

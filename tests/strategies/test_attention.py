@@ -12,10 +12,13 @@ from tests import models
 from tests.kernels import compiled_choice, execute
 from tuner.errors import TrialError
 from tuner.job.worker_side import check_candidate
+from tuner.search.candidates import Candidate, Candidates
 
 LOWEST = np.finfo("f").min
 TOLERANCES = {"float32": 1e-4, "float16": 4e-3, "bfloat16": 3e-2}
 IN_REGISTERS, IN_LDS = {"waves": 2, "rows": 1, "keys": 32}, {"across": 4, "rows": 1, "keys": 32}
+UNSPLIT = 0
+"""A knob that a candidate lacks is zero among its features."""
 BOTH = pytest.mark.parametrize("kernel", [IN_REGISTERS, IN_LDS], ids=["registers", "lds"])
 
 
@@ -111,7 +114,7 @@ def test_the_largest_heads(target, dtype, size):
 
 
 @BOTH
-@pytest.mark.parametrize("splits", [1, 4])
+@pytest.mark.parametrize("splits", [UNSPLIT, 4])
 def test_query_heads_share_their_key_head_and_split_its_keys(kernel, splits):
     model = attention(3, 330, heads=6, key_heads=2)
     (task,) = models.graph_of(model).tasks
@@ -148,7 +151,9 @@ def test_removed_keys_are_not_read(kernel, name):
     inputs = inputs_for(model, mask)
     wanted = models.onnx_runtime(model, inputs)["y"]
     inputs["v"][1, :, -1] = np.nan
-    knobs = {"skips": int(given or name == "constant"), "splits": 2 if given else 1}
+    knobs = {"splits": 2 if given else UNSPLIT} | (
+        {"skips": 1} if given or name == "constant" else {}
+    )
     result = computed(model, inputs, **kernel, **knobs)["y"]
     for part in (np.s_[:1], np.s_[1:, :, :128]):
         models.assert_close({"y": result[part]}, {"y": wanted[part]}, TOLERANCES["float16"])
@@ -174,7 +179,7 @@ def test_a_mild_mask_removes_nothing():
 
 @BOTH
 @pytest.mark.parametrize("guard", [False, True])
-@pytest.mark.parametrize("knobs", [{"splits": 1, "skips": 0}, {"splits": 4, "skips": 1}])
+@pytest.mark.parametrize("knobs", [{"splits": UNSPLIT, "skips": 0}, {"splits": 4, "skips": 1}])
 def test_any_scores_give_what_the_model_does(kernel, guard, knobs):
     mask = models.normal(2, 1, 12, 300)
     mask[..., 0, :], mask[..., 1, :] = -np.inf, LOWEST
@@ -209,9 +214,16 @@ def test_the_check_catches_a_walk_that_is_a_block_off(name, bound, monkeypatch):
         shift = -32 if which is Bound.END else 32
         return apply("add", real(mask, which), Const(shift if which is bound else 0))
 
-    knobs = {"skips": 1, "splits": 1, **IN_REGISTERS}
+    knobs = {"skips": 1, "splits": UNSPLIT, **IN_REGISTERS}
     if bound is Bound.FIRST:
         check_candidate(task, gpu, *compiled_choice(task, gpu, "attention", **knobs))
     monkeypatch.setattr(Mask, "bound", shifted)
     with pytest.raises(TrialError, match="wrong"):
         check_candidate(task, gpu, *compiled_choice(task, gpu, "attention", **knobs))
+
+
+def test_a_schedule_of_an_earlier_release_is_still_a_candidate():
+    task = models.main_task(models.attention(12, 128, 128, 64, "float16"))
+    knobs = {"instruction": "mfma_f32_16x16x16_f16", "rows": 1, "down": 1, "across": 4, "keys": 128}
+    candidates = Candidates(task, find_product("mi300x"))
+    assert candidates.number_of(Candidate("attention", knobs)) is not None

@@ -89,9 +89,9 @@ class InLds:
 
     @property
     def lds_sizes(self) -> list[Count]:
-        """Queries, keys, values, probabilities, scores, and two numbers for each query."""
+        """Queries, keys, values, weights, products, and a factor for each query."""
         tiles = [*(staging.layout.bytes for staging in self.stagings), self.engines[1].left.bytes]
-        return [*tiles, self.walk.queries * self.score_pitch * 4, self.walk.queries * 8]
+        return [*tiles, self.walk.queries * self.score_pitch * 4, self.walk.queries * 4]
 
     @property
     def is_sensible(self) -> Count:
@@ -149,7 +149,7 @@ class _Workgroup:
         self.stagings = [self.walker.at_own_head(staging) for staging in schedule.stagings]
         dtypes = [*[self.scoring.left.dtype] * 4, "float32", "float32"]
         starts = accumulate(schedule.lds_sizes[:-1], initial=0)
-        self.queries, self.keys, self.values, self.weights, self.products, self.published = (
+        self.queries, self.keys, self.values, self.weights, self.products, self.factors = (
             Lds(dtype, as_index(start)) for dtype, start in zip(dtypes, starts, strict=True)
         )
         members = int(schedule.threads // schedule.walk.queries)
@@ -191,15 +191,16 @@ class _Workgroup:
         running[0], running[1] = highest, total
         return shrink
 
-    def _publish(self, numbers: list[Value]) -> None:
+    def _publish(self, window: Lds, numbers: list[Value]) -> None:
         """From a query's team to the threads that hold its sums."""
         with self.kernel.when(self.kernel.below(self.teams.member, 1)):
-            self.kernel.store_lds(self.published, self.teams.team * 2, pack(numbers), len(numbers))
+            count = len(numbers)
+            self.kernel.store_lds(window, self.teams.team * count, pack(numbers), count)
         self.kernel.barrier()
 
-    def _published(self, piece: int, count: int) -> Value:
+    def _published(self, window: Lds, piece: int, count: int) -> Value:
         row, _ = self.mixing.place(self.kernel.thread, as_index(piece))
-        return self.kernel.load_lds(self.published, row * 2, count)
+        return self.kernel.load_lds(window, row * count, count)
 
     def emit(self) -> None:
         kernel, walker = self.kernel, self.walker
@@ -224,15 +225,17 @@ class _Workgroup:
             walker.fetch_next(block, fetch)
             self._multiply_keys()
             kernel.barrier()
-            self._publish([self._softmax(block, running)])
+            self._publish(self.factors, [self._softmax(block, running)])
             if self.schedule.walk.most_blocks > 1:
-                scale_sums(self.mixing, sums, lambda piece: self._published(piece, 1))
+                scale_sums(self.mixing, sums, lambda piece: self._published(self.factors, piece, 1))
             self.mixing.multiply(sums, Index(), kernel.thread, self.weights, self.values)
             kernel.barrier()
 
         walker.walk_blocks(take)
-        self._publish([running[0], *self.teams.combine("add", [running[1]], "float32")])
+        (total,) = self.teams.combine("add", [running[1]], "float32")
+        self._publish(self.products, [running[0], total])
         for piece in range(self.mixing.pieces):
             row, column = self.mixing.place(kernel.thread, as_index(piece))
             weighted = piece_values(self.mixing, sums, piece)
-            walker.finish(row, column, weighted, *unpack(self._published(piece, 2), 2))
+            highest, total = unpack(self._published(self.products, piece, 2), 2)
+            walker.finish(row, column, weighted, highest, total)

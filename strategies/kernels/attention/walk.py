@@ -9,7 +9,7 @@ Where the tiles alone would not fill the GPU, several workgroups split a tile's 
 its sums, and a second kernel joins them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -17,7 +17,16 @@ import numpy as np
 
 from hwparams.gpu import Gpu
 from hwparams.occupancy import Count, ceil_div, power_of_two_above
-from strategies.interface import Footprint, Kernel, Knobs, PackedWeight, Program, powers_of_two
+from strategies.interface import (
+    Footprint,
+    Kernel,
+    Knobs,
+    PackedWeight,
+    Program,
+    cross,
+    powers_of_two,
+    product,
+)
 from strategies.kernels.nest import NestSchedule, nest_footprint, nest_kernel
 from strategies.kernels.staging import Source
 from strategies.tasks.dtypes import Array, bytes_of
@@ -28,7 +37,7 @@ from strategies.tasks.masks import MIN_KEYS_TO_SKIP, Mask, split_gain
 from strategies.tasks.node import Node
 from strategies.tasks.task import Attention, Buffer, LoopNest, SafeAttention, Task
 
-SPLITS = (1, 2, 4, 8, 16, 32, 64, 128)
+SPLITS = (2, 4, 8, 16, 32, 64, 128)
 LIKELY_SHARE_OF_KEYS = 0.75
 """That a mask leaves, where only its values can tell."""
 _KEYS_A_THREAD, _PARTS_A_THREAD = 32, 4
@@ -44,12 +53,14 @@ def normalised(body: Attention, weighted: Node, total: Node) -> Node:
     return apply("select", apply("isnan", total), Const(0), result)
 
 
-def walks(task: Task) -> list[Knobs]:
-    """The families of knobs that any attention kernel has."""
+def with_walks(task: Task, tiles: Knobs) -> Iterator[Knobs]:
+    """The families that come of these tiles. One that neither splits nor skips has no such knob."""
     assert isinstance(task.body, Attention)
     mask = _mask_of(regrouped(task.body).scores)
-    may_skip = mask.has_table and mask.scores.column.extent >= MIN_KEYS_TO_SKIP
-    return [{"splits": np.array(SPLITS), "skips": skips} for skips in range(1 + may_skip)]
+    for family in (tiles, cross(tiles, product(splits=SPLITS))):
+        yield family
+        if mask.has_table and mask.scores.column.extent >= MIN_KEYS_TO_SKIP:
+            yield {**family, "skips": 1}
 
 
 @dataclass(frozen=True)
@@ -68,7 +79,6 @@ class Walk:
 
     @staticmethod
     def of(task: Task, gpu: Gpu, knobs: Knobs, queries: Count) -> "Walk":
-        # Schedules of 0.2.0 have none of the last three knobs.
         splits, skips = knobs.get("splits", 1), knobs.get("skips", 0)
         return Walk(task, gpu, queries, knobs["keys"], splits, skips, knobs.get("column_tiles", 1))
 
