@@ -14,6 +14,7 @@ from tuner.frontend.concatenation import assemble
 from tuner.frontend.constants import tabulate, to_loads
 from tuner.frontend.fusion import Fused, fuse, reachable
 from tuner.frontend.graph import Graph, Origin, Port, Step, with_distinct_names
+from tuner.frontend.naming import task_name
 from tuner.frontend.outputs import without_output_copies
 from tuner.frontend.prologues import with_prologues
 from tuner.frontend.tensors import Read, Tensor
@@ -92,24 +93,8 @@ class _Extractor:
         whole = self.fused.output.place.buffer
         output = Buffer(OUTPUT, whole.dtype, whole.size)
         body = self._body(output)
-        task = Task(body, tuple(self.inputs.values()), (output,), _describe(self.fused, body))
+        task = Task(body, tuple(self.inputs.values()), (output,), task_name(self.fused, body))
         return Step(task, self.buffers, self.constants, _origin(self.fused))
-
-
-def _describe(fused: Fused, body: Contraction | LoopNest) -> str:
-    """For instance conv3x3_56x56_64to64_add_relu."""
-    in_order = sorted(fused.operators, key=lambda tensor: tensor.serial)
-    operators = list(dict.fromkeys(t.operator for t in in_order if t.operator != "output"))
-    if isinstance(body, LoopNest):
-        shape = "x".join(str(axis.extent) for axis in body.axes if axis.extent > 1) or "1"
-        return "_".join([*(operators[-3:] or ["copy"]), shape])
-    head, sides = fused.operators[0].operator, [axis.extent for axis in body.rows]
-    groups = volume(body.batch)
-    shape = "x".join(map(str, sides[1:] if sides[0] == 1 < len(sides) else sides))
-    parts = [head, shape, f"{body.depth[-1].extent}to{body.column.extent}"]
-    if groups > 1:
-        parts.append(f"g{groups}")
-    return "_".join(parts + [name for name in operators if name != head][-2:])
 
 
 def _origin(fused: Fused) -> Origin:
