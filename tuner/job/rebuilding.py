@@ -7,6 +7,7 @@ from logs.store import Log
 from tuner.compiler.identity import compiler_identity
 from tuner.errors import InputError
 from tuner.exporting.schedules import Schedules
+from tuner.frontend.naming import could_have_been_named
 from tuner.job.context import Context
 from tuner.job.job import Job
 from tuner.job.reopening import note_changed_tasks
@@ -15,7 +16,11 @@ from tuner.job.reopening import note_changed_tasks
 def _is_of_another_release(schedules: Schedules, job: Job) -> bool:
     """Whether the file is this model's, though its tasks may have other keys. A task's name says
     what it computes and on which sizes, and changes far less often than its key."""
-    same_names = schedules.task_names & {task.name for task in job.workload.tasks}
+    same_names = [
+        earlier
+        for earlier in schedules.task_names
+        if any(could_have_been_named(task.name, earlier) for task in job.workload.tasks)
+    ]
     return (
         schedules.compiler != compiler_identity()
         and schedules.choices.dtype == job.workload.choices.dtype
