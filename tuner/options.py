@@ -41,6 +41,7 @@ class Kind:
 TEXT = Kind(str, normalise=str)
 NUMBER = Kind(int)
 FILE = Kind(Path)
+PRECISION = Kind(str, parsing.parse_precision, normalise=parsing.parse_precision)
 SECONDS = Kind(str, parsing.parse_seconds, parsing.write_seconds)
 SHAPES = Kind(list[str], parsing.parse_shapes, parsing.write_shapes, parsing.listed_shapes)
 
@@ -99,7 +100,7 @@ class TuningOptions(TypedDict, total=False):
             schema={"description": "Real inputs, as an .npz file."},
         ),
     ]
-    dtype: Annotated[str | None, Option(TEXT, "Lowers the precision.", "fp16|bf16")]
+    dtype: Annotated[str | None, Option(PRECISION, "Lowers the precision.", "fp16|bf16")]
     max_threads: Annotated[
         int | None, Option(NUMBER, "Caps the workgroup.", "N", schema={"le": MAX_NUMBER})
     ]

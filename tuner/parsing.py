@@ -1,4 +1,4 @@
-"""Times and shapes as users write them: on the command line, in a form, or in Python."""
+"""Times, shapes and precisions as users write them: in a command, a form or Python."""
 
 import operator
 import re
@@ -12,6 +12,17 @@ Shapes = dict[str, list[list[int]]]
 
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _NUMBER_AND_UNIT = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
+_PRECISIONS = {
+    **dict.fromkeys(("fp32", "f32", "float32"), "fp32"),
+    **dict.fromkeys(("fp16", "f16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
+
+def parse_precision(given: object) -> str:
+    """Also from a type of NumPy or PyTorch. What is unknown is left for `Choices` to refuse."""
+    name = getattr(given, "__name__", str(given))
+    return _PRECISIONS.get(name.strip().lower().removeprefix("torch."), name)
 
 
 def parse_seconds(text: str) -> float:

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from dataclasses import fields
 
+import numpy as np
 import pytest
 
 import tuner
@@ -63,6 +64,21 @@ def test_what_a_client_writes_is_read_as_it_was_meant():
     given = {"device": 1, "shapes": {"a=b": (2, 3), "c": [(1,), (4,)]}, "time_s": 0.25, "seed": 0}
     meant = {"device": "1", "shapes": {"a=b": [[2, 3]], "c": [[1], [4]]}, "time_s": 0.25, "seed": 0}
     assert normalised(given) == parsed(as_written(given)) == meant
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [
+        ("float16", "fp16"),
+        ("FP16", "fp16"),
+        (np.float16, "fp16"),
+        ("bfloat16", "bf16"),
+        ("torch.bfloat16", "bf16"),
+        ("float32", "fp32"),
+    ],
+)
+def test_a_precision_goes_by_its_usual_names(given, meant):
+    assert Choices.among(normalised({"dtype": given})).dtype == meant
 
 
 def test_help_imports_nothing_heavy():
