@@ -9,7 +9,7 @@ from sqlalchemy import JSON, Dialect, Text, TypeDecorator
 
 _UNREADABLE = object()
 _MAX_DEPTH = 8
-"""Of a GPU's description and of options, which need three levels."""
+"""Of a GPU's description and of options, which need five levels."""
 
 
 class DamagedValueError(Exception):
@@ -36,8 +36,24 @@ def is_gpu(value: Any) -> bool:
     return isinstance(value, dict) and isinstance(value.get("name"), str) and _is_shallow(value)
 
 
+def _is_list_of(value: Any, is_item: Callable[[Any], bool]) -> bool:
+    return isinstance(value, list) and all(map(is_item, value))
+
+
+def _is_shape(value: Any) -> bool:
+    return _is_list_of(value, lambda extent: isinstance(extent, int))
+
+
+def _is_outline(value: Any) -> bool:
+    match value:
+        case {"precision": str() | None, "shapes": dict(shapes), "nodes": dict(nodes), **others}:
+            are_shapes = all(_is_list_of(each, _is_shape) for each in shapes.values())
+            return not others and are_shapes and all(map(is_texts, nodes.values()))
+    return False
+
+
 def is_options(value: Any) -> bool:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or ("outline" in value and not _is_outline(value["outline"])):
         return False
     return isinstance(value.get("shapes", {}), dict) and _is_shallow(value)
 
@@ -51,7 +67,7 @@ def is_integers_by_name(value: Any) -> bool:
 
 
 def is_texts(value: Any) -> bool:
-    return isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return _is_list_of(value, lambda item: isinstance(item, str))
 
 
 class CheckedJson(TypeDecorator[Any]):

@@ -50,6 +50,19 @@ class Budget:
 
 
 @dataclass(frozen=True)
+class Outline:
+    """What a run records of its model only so that people can recognise it. Older runs have an
+    empty one."""
+
+    precision: str | None = None
+    """That of most of its arithmetic, such as fp16."""
+    shapes: dict[str, list[list[int]]] = field(default_factory=dict)
+    """Of every input, whether the user or the model gave them."""
+    nodes: dict[str, list[str]] = field(default_factory=dict)
+    """By the key of a task, the model's nodes whose work it does."""
+
+
+@dataclass(frozen=True)
 class Run:
     model: str
     model_sha256: str
@@ -59,6 +72,9 @@ class Run:
     budget: Budget
     stopped: str | None = None
     id: int = 0
+    outline: Outline = field(default_factory=Outline)
+    started: str = field(default="", compare=False)
+    """In UTC, once it has been read from a log."""
 
 
 @dataclass(frozen=True)

@@ -71,6 +71,7 @@ runs = Table(
     _required("started", Text),
     _required("model", Text),
     _required("model_sha256", Text),
+    # With the run's outline, under that key.
     _required("options", CheckedJson("runs.options", is_options)),
     Column("budget_trials", Integer),
     Column("budget_s", Double),

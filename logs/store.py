@@ -3,18 +3,29 @@
 import json
 import uuid
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields, replace
 from datetime import UTC, datetime
 from os import PathLike
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, func, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    Integer,
+    Row,
+    Select,
+    Table,
+    bindparam,
+    func,
+    select,
+)
 
 from logs.database import Access, Database, NotALogError
 from logs.instruction_numbers import with_instruction_named
-from logs.records import Budget, Run, Setup, TaskEntry, Trial, candidate_hash
+from logs.records import Budget, Outline, Run, Setup, TaskEntry, Trial, candidate_hash
 from logs.schema import binaries, run_tasks, runs, setups, tallies, tasks, trials
 from logs.tallies import count_trial
 
@@ -77,6 +88,11 @@ def comparable(run: Run) -> ColumnElement[bool]:
     return (trials.c.setup_id == setup_id(run)) & trials.c.task_id.in_(task_ids(run))
 
 
+def is_among(column: ColumnElement[Any], numbers: Sequence[int]) -> ColumnElement[bool]:
+    # Written into the statement: before 3.32, SQLite takes at most 999 parameters.
+    return column.in_(bindparam(None, list(numbers), Integer, expanding=True, literal_execute=True))
+
+
 def now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
@@ -101,7 +117,7 @@ class Log:
                 "started": now(),
                 "model": run.model,
                 "model_sha256": run.model_sha256,
-                "options": run.options,
+                "options": run.options | {"outline": asdict(run.outline)},
                 **budget_columns(run.budget),
                 "stopped": run.stopped,
             }
@@ -136,15 +152,23 @@ class Log:
         """The latest first."""
         described = select(runs, *(setups.c[field.name] for field in fields(Setup))).join(setups)
         latest = described.where(*conditions).order_by(runs.c.merged, runs.c.id.desc())
-        return [
-            Run(
-                **fields_of(Run, row),
-                setup=Setup(**fields_of(Setup, row)),
-                tasks=self._entries(row.id) if with_tasks else [],
-                budget=budget_in(row),
-            )
-            for row in self.rows(latest.limit(limit))
-        ]
+        return [self._run(row, with_tasks) for row in self.rows(latest.limit(limit))]
+
+    def _run(self, row: Row[Any], with_tasks: bool) -> Run:
+        values = fields_of(Run, row)
+        outline = Outline(**values["options"].pop("outline", {}))
+        return Run(
+            **values,
+            setup=Setup(**fields_of(Setup, row)),
+            tasks=self._entries(row.id) if with_tasks else [],
+            budget=budget_in(row),
+            outline=outline,
+        )
+
+    def runs_by_number(self, numbers: Sequence[int]) -> dict[int, Run]:
+        """Without their tasks."""
+        found = self.runs(len(numbers), is_among(runs.c.id, numbers), with_tasks=False)
+        return {run.id: run for run in found}
 
     def finished_runs(self, model_sha256: str, limit: int) -> list[Run]:
         return self.runs(limit, runs.c.model_sha256 == model_sha256, runs.c.stopped.is_not(None))

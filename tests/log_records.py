@@ -1,6 +1,8 @@
 """A small run, for tests of the log."""
 
-from logs.records import Budget, Run, Setup, TaskEntry, Trial
+from dataclasses import replace
+
+from logs.records import Budget, Outline, Run, Setup, TaskEntry, Trial
 
 SETUP = Setup("gfx942", {"name": "mi300x"}, True, 0, "", "a compiler", "")
 TASKS = [
@@ -21,3 +23,19 @@ def kept(task, latency_us, **fields):
         wall_s=1,
         **fields,
     )
+
+
+def add_long_run(log, precision="fp32", batch=1, slowdown=1):
+    """Of 30 tasks, each of which takes half as long again as the one before."""
+    names = [f"conv3x3_{batch}x112x112_{number}to64_add_relu" for number in range(30)]
+    tasks = [TaskEntry(f"{precision} {name}", name, 2, 10**6, 3.0, {"lds": 5}) for name in names]
+    nodes = {
+        task.key: [f"Conv '/layer{number}/{use}/Conv'" for use in ("first", "second")]
+        for number, task in enumerate(tasks)
+    }
+    outline = Outline(precision, {"image": [[batch, 3, 224, 224]]}, nodes)
+    run = replace(RUN, model="/nowhere/long.onnx", tasks=tasks, outline=outline, stopped="done")
+    run = log.start_run(run)
+    for number, task in enumerate(tasks):
+        log.add_trial(run, kept(task.key, slowdown * 3 * 1.5**number))
+    return run

@@ -45,6 +45,13 @@ def structure(path):
         }
 
 
+def as_it_was(report, then):
+    """Without the keys that have been added since."""
+    pairs = zip(report["tasks"], then["tasks"], strict=True)
+    tasks = [{key: task[key] for key in earlier} for task, earlier in pairs]
+    return {key: report[key] for key in then} | {"tasks": tasks}
+
+
 def test_each_format_has_a_sample():
     kept = {part for path in SAMPLES for part in path.name.partition(".")[0].split("-")}
     logs = {f"log{version + 1}" for version in range(migrations.FORMAT_VERSION)}
@@ -55,7 +62,8 @@ def test_it_shows_what_it_showed_then(old):
     for run, then in enumerate(json.loads((old.folder / "expected.json").read_text()), 1):
         now, curve = (old.json(command, "--run", run) for command in ("show", "replay"))
         assert now.pop("spent") == pytest.approx(then["show"].pop("spent"))
-        assert {key: now[key] for key in then["show"]} == then["show"]
+        assert as_it_was(now, then["show"]) == then["show"]
+        assert all(task["roofline_ratio"] < 10 for task in now["tasks"])
         assert curve == [pytest.approx(point) for point in then["replay"]]
     with open_log(old.folder / "gfxtune.db"), open_log(old.folder / "new.db", create=True):
         assert structure(old.folder / "gfxtune.db") == structure(old.folder / "new.db")
@@ -145,7 +153,7 @@ def test_fp16_runs_show_what_they_showed_then_and_their_bundle_runs(in_fp16):
     for run, then in enumerate(json.loads((in_fp16.folder / "expected.json").read_text()), 1):
         for task in then["show"]["tasks"]:
             task["knobs"] = with_instruction_named(task["knobs"])
-        assert asdict(tuner.show(log=log, run=run)) == then["show"]
+        assert as_it_was(asdict(tuner.show(log=log, run=run)), then["show"]) == then["show"]
         assert list(map(asdict, tuner.replay(log=log, run=run))) == then["replay"]
     assert_runs_right_in_fp16(in_fp16, "bundle")
 

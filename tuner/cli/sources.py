@@ -43,7 +43,9 @@ class LocalLog:
         from tuner.cli.views import watching
 
         with watching() as listener:
-            return tuner.export(folder, run=run, log=self.log, listener=listener)
+            report = tuner.export(folder, run=run, log=self.log, listener=listener)
+            listener.finish(report)
+        return report
 
 
 def chosen_run(

@@ -28,6 +28,7 @@ def tune(
 
     with watching() as listener:
         report = tuner.tune(model, ray=ray, log=log, listener=listener, export=export, **options)
+        listener.finish(report)
     print_report(report, json)
 
 
@@ -55,10 +56,14 @@ def resume(
         report = tuner.resume(
             trials=trials, time_s=time_s, run=run, ray=ray, log=log, listener=listener
         )
+        listener.finish(report)
     print_report(report, json)
 
 
 def show(
+    in_full: Annotated[
+        bool, Option("--all", help="Every task, and every node of the model in it.")
+    ] = False,
     run: opt.Run = None,
     log: opt.Log = tuner.DEFAULT_LOG,
     server: opt.MaybeServer = None,
@@ -69,7 +74,7 @@ def show(
     from tuner.cli.views import print_report
 
     source, run = chosen_run(log, server, run, job)
-    print_report(source.show(run=run), json)
+    print_report(source.show(run=run), json, in_full)
 
 
 def replay(

@@ -1,23 +1,19 @@
-"""A run as text: the task table, and the same table kept live while tuning."""
-
-from __future__ import annotations
+"""A run as text: its report, and its progress while it is tuned."""
 
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from rich.console import Group, RenderableType
+from rich.console import Group
 from rich.live import Live
 from rich.padding import Padding
 from rich.progress_bar import ProgressBar
 
-from tuner.cli.common import console, print_json, table
+from tuner.cli.common import console, print_json
+from tuner.cli.task_table import nodes_table, task_table
 from tuner.job.listener import Listener
-
-if TYPE_CHECKING:
-    from tuner.job.report import Report, TaskReport
+from tuner.job.report import Report
 
 PLAIN_INTERVAL_S = 10
 
@@ -26,107 +22,93 @@ def basis(report: Report) -> str:
     return "measured" if report.measured else "estimated"
 
 
-def _row(task: TaskReport) -> list[object]:
-    if task.latency_us is None:
-        return [task.name, task.weight, "-", "-", "-", task.trials, "-"]
-    gflops = task.flops / task.latency_us / 1e3
-    distance = task.latency_us / task.roofline_us
-    figures = f"{task.latency_us:.1f}", f"{gflops:.0f}", f"{distance:.1f}x"
-    return [task.name, task.weight, *figures, task.trials, task.strategy]
-
-
 def headline(report: Report) -> str:
     solved = sum(task.latency_us is not None for task in report.tasks)
-    total = f"{solved} of {len(report.tasks)} tasks have a result"
+    total = f"{solved} of {len(report.tasks)} tasks have a result so far"
     if report.latency_us is not None:
         total = f"{report.latency_us:.1f} us {basis(report)} in total"
     return f"{report.gpu} ({report.arch}): {total}, after {report.trials} trials"
 
 
-def _task_table(report: Report, tasks: list[TaskReport]) -> RenderableType:
-    mark = "" if report.measured else "est. "
-    headers = [
-        "task",
-        "weight",
-        f"{basis(report)} us",
-        f"{mark}GFLOPS",
-        "roofline",
-        "trials",
-        "strategy",
-    ]
-    return table(headers, map(_row, tasks), numbers=range(1, 6))
+def _counts(by_cause: dict[str, int]) -> str:
+    return ", ".join(f"{cause} {count}" for cause, count in by_cause.items())
 
 
-def full_view(report: Report) -> RenderableType:
-    lines = [headline(report)]
-    for title, counts in (
-        ("rejected before compiling", report.rejected),
-        ("failed trials", report.failed),
-    ):
-        if counts:
-            lines.append(
-                f"{title}: " + ", ".join(f"{rule} {count}" for rule, count in counts.items())
-            )
-    state = (
-        f"stopped: {report.stopped}"
-        if report.stopped
-        else "is not finished: `gfxtune resume` goes on"
-    )
-    lines.append(f"run {report.run} {state}")
-    return Group(_task_table(report, report.tasks), "", *lines)
+def _closing_lines(report: Report) -> Iterator[str]:
+    yield headline(report)
+    if report.rejected:
+        yield f"as usual, candidates beyond a limit were left out: {_counts(report.rejected)}"
+    if report.failed:
+        yield f"trials that gave no usable kernel: {_counts(report.failed)}"
+    if report.stopped:
+        yield f"run {report.run} stopped: {report.stopped}"
+    else:
+        yield f"run {report.run} is not finished: `gfxtune resume` goes on"
 
 
-def print_report(report: Report, as_json: bool) -> None:
+def print_report(report: Report, as_json: bool, in_full: bool = False) -> None:
+    """`in_full` folds no task away, and lists every node."""
     if as_json:
         print_json(report)
-    else:
-        console().print(full_view(report))
+        return
+    output = console()
+    has_nodes = any(task.nodes for task in report.tasks)
+    row_count = sum(in_full or not task.in_tail for task in report.tasks)
+    output.print(task_table(report, row_count, output), "")
+    if in_full and has_nodes:
+        output.print(nodes_table(report), "")
+    elif has_nodes or row_count < len(report.tasks):
+        output.print("`gfxtune show --all` lists every task, and the model's nodes in each")
+    output.print(*_closing_lines(report), sep="\n")
 
 
-def _fraction_done(report: Report) -> float | None:
-    """Unknown for a run that goes on until it converges."""
-    budget, spent = report.budget, report.spent
-    pairs = ((spent.trials, budget.trials), (spent.seconds, budget.seconds))
-    return max((min((used or 0) / limit, 1) for used, limit in pairs if limit), default=None)
+def _status(report: Report) -> str:
+    done = "" if report.progress is None else f" ({report.progress:.0%})"
+    return f"{report.spent.seconds:.0f} s{done}, {headline(report)}"
 
 
-class _Progress(Listener):
+class Progress(Listener):
     def __init__(self, live: Live | None) -> None:
-        self.live = live
-        self.next_line = 0.0
+        self._live = live
+        self._next_line = 0.0
+        self._last_line: str | None = None
 
     def note(self, text: str) -> None:
         print(f"note: {text}", file=sys.stderr)
 
     def progress(self, report: Report) -> None:
-        done = _fraction_done(report)
-        status = f"{report.spent.seconds:.0f} s" + ("" if done is None else f" ({done:.0%})")
-        status += f", {headline(report)}"
-        if self.live:
-            # The tasks that matter most, in the model's order, as many as the terminal holds.
-            by_time = sorted(report.tasks, key=lambda task: -task.weight * (task.latency_us or 0))
-            shown = by_time[: max(self.live.console.height - 5, 1)]
-            tasks = _task_table(report, [task for task in report.tasks if task in shown])
+        if self._live:
+            output = self._live.console
+            tasks = task_table(report, max(output.height - 6, 1), output)
+            bar = ProgressBar(1, report.progress or 0, pulse=report.progress is None)
             # On its own, the bar does not end its line.
-            bar = Padding(ProgressBar(1, done or 0, pulse=done is None), 0)
-            self.live.update(Group(tasks, bar, status), refresh=True)
-        elif time.monotonic() >= self.next_line:
-            print(status, file=sys.stderr)
-            self.next_line = time.monotonic() + PLAIN_INTERVAL_S
+            self._live.update(Group(tasks, Padding(bar, 0), _status(report)), refresh=True)
+        elif time.monotonic() >= self._next_line:
+            self._print_status(report)
+
+    def finish(self, report: Report) -> None:
+        """Lines stay where they are printed, so the last must not be an outdated one."""
+        if self._last_line not in (None, _status(report)):
+            self._print_status(report)
+
+    def _print_status(self, report: Report) -> None:
+        self._last_line = _status(report)
+        self._next_line = time.monotonic() + PLAIN_INTERVAL_S
+        print(self._last_line, file=sys.stderr)
 
 
 @contextmanager
 def watching(
     if_interrupted: str = "finished trials are in the log, and `gfxtune resume` goes on",
-) -> Iterator[Listener]:
+) -> Iterator[Progress]:
     """Progress on stderr: a live table on a terminal, and a line now and then elsewhere."""
     errors = console(stderr=True)
     try:
         if errors.is_terminal:
             with Live(console=errors, transient=True, auto_refresh=False) as live:
-                yield _Progress(live)
+                yield Progress(live)
         else:
-            yield _Progress(None)
+            yield Progress(None)
     except KeyboardInterrupt:
         print(f"interrupted; {if_interrupted}", file=sys.stderr)
         raise

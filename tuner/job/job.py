@@ -94,7 +94,15 @@ class Job:
             for space in self.spaces
         ]
         options = RunOptions(workload.choices, workload.findings, self.rebuild_digest).to_json()
-        return Run(workload.name, workload.fingerprint, options, self.setup, entries, budget)
+        return Run(
+            workload.name,
+            workload.fingerprint,
+            options,
+            self.setup,
+            entries,
+            budget,
+            outline=workload.outline,
+        )
 
     @cached_property
     def _judge(self) -> Judge:

@@ -1,12 +1,13 @@
 """A workload: the checked graphs of one model, which are all that a job needs of it."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 
+from hwparams.dtypes import DTYPES
 from hwparams.gpu import Gpu
-from logs.records import Run
+from logs.records import Outline, Run
 from strategies.tasks.task import Task
 from tuner.choices import Choices
 from tuner.compiler.identity import compiler_identity
@@ -39,6 +40,22 @@ class Workload:
     def tasks(self) -> dict[Task, int]:
         """The distinct tasks, and how often each runs in one call of every graph."""
         return Counter(step.task for graph in self.graphs for step in graph.steps)
+
+    @property
+    def outline(self) -> Outline:
+        layers = defaultdict(list)
+        for graph in self.graphs:
+            for step in graph.steps:
+                layers[step.task.key].append(step.origin.layer)
+        first = self.graphs[0]
+        return Outline(
+            precision=DTYPES[first.precision].option,
+            shapes={
+                name: [list(graph.inputs[name].shape) for graph in self.graphs]
+                for name in first.inputs
+            },
+            nodes={key: list(dict.fromkeys(each)) for key, each in layers.items()},
+        )
 
     @property
     def weight_bytes(self) -> int:

@@ -94,14 +94,15 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
 
 
 def roofline_us(task: Task, gpu: Gpu) -> float:
-    """The cheapest algorithm at the GPU's peak arithmetic rate, or the bytes at peak bandwidth."""
+    """One launch, and then the cheapest algorithm at the GPU's peak arithmetic rate, or the bytes
+    at peak bandwidth."""
     rates = [gpu.arch.fma_per_cu_clock]
     for dtype in {contraction.dtype for contraction in task.contractions}:
         rates.append(rates[0] * 2 if gpu.arch.has_dot2 and dtype == "float16" else 0)
         rates += [row.fma_per_cu_clock[gpu.arch.name] for row in instructions_of(gpu.arch, dtype)]
     flops = task.flops / max(strategy.saving(task) for strategy in STRATEGIES.values())
     arithmetic_us = flops / (2 * max(rates) * gpu.compute_units * gpu.clock_mhz)
-    return max(arithmetic_us, task.touched_bytes / (gpu.memory_gbps * 1e3))
+    return gpu.arch.launch_us + max(arithmetic_us, task.touched_bytes / (gpu.memory_gbps * 1e3))
 
 
 def estimate_compiled_us(

@@ -1,6 +1,7 @@
 import csv
 import re
 import subprocess
+from importlib.metadata import version as installed_version
 
 import onnx
 import pytest
@@ -94,6 +95,18 @@ def test_a_lone_symbolic_batch_is_one_and_says_so(gfxtune):
         "taking 1 for 'N'"
         in gfxtune("tune", "model.onnx", "--target", "mi50", "--trials", 1).stderr
     )
+
+
+def test_version(gfxtune):
+    assert gfxtune("--version").stdout == f"gfxtune {installed_version('gfxtune')}\n"
+
+
+def test_an_export_after_too_few_trials_ends_on_the_whole_models_latency(gfxtune):
+    net = models.Builder()
+    product = net("MatMul", net.input("x", [4, 8]), net.weight([8, 8]))
+    models.saved(net.model(y=net("Softmax", product)), gfxtune.folder)
+    done = gfxtune("tune", "model.onnx", "--target", "mi50", "--trials", 1, "--export", "bundle")
+    assert "us estimated in total, after 2 trials" in done.stderr.splitlines()[-1]
 
 
 def test_show_says_that_its_figures_are_estimates(tuned):
