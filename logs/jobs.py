@@ -1,16 +1,17 @@
 """The daemons' queue. Every change of state is one compare-and-set, so several may share it."""
 
+import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from sqlalchemy import ColumnElement, Integer, Row, bindparam, func, select
+from sqlalchemy import ColumnElement, Row, func, select
 
 from logs.json_columns import is_options, is_texts
-from logs.records import Budget
-from logs.schema import jobs
-from logs.store import Log, budget_columns, budget_in, fields_of, insert_row, now
+from logs.records import Budget, Run
+from logs.schema import jobs, runs
+from logs.store import Log, budget_columns, budget_in, fields_of, insert_row, is_among, now
 
 
 class State(StrEnum):
@@ -23,6 +24,8 @@ class State(StrEnum):
 
 UNFINISHED = State.QUEUED, State.RUNNING
 FINISHED = State.DONE, State.FAILED, State.CANCELLED
+_DELETED = "deleted"
+"""The state in a deleted job's row. That stays, or SQLite would give its number to the next job."""
 
 
 class QueueFullError(Exception):
@@ -70,8 +73,8 @@ class Queue:
         self._log = log
 
     def _where(self, *conditions: ColumnElement[bool], limit: int | None = None) -> list[QueuedJob]:
-        latest = select(jobs).where(*conditions).order_by(jobs.c.id.desc()).limit(limit)
-        return [_job(row) for row in self._log.rows(latest)]
+        found = select(jobs).where(jobs.c.state != _DELETED, *conditions)
+        return [_job(row) for row in self._log.rows(found.order_by(jobs.c.id.desc()).limit(limit))]
 
     def get(self, number: int) -> QueuedJob | None:
         return next(iter(self._where(jobs.c.id == number)), None)
@@ -82,10 +85,19 @@ class Queue:
     def latest(self, limit: int, before: int) -> list[QueuedJob]:
         return self._where(jobs.c.id < before, limit=limit)
 
-    def of_runs(self, runs: Sequence[int]) -> dict[int | None, QueuedJob]:
-        # Written into the statement: before 3.32, SQLite takes at most 999 parameters.
-        numbers = bindparam("runs", list(runs), Integer, expanding=True, literal_execute=True)
-        return {job.run: job for job in self._where(jobs.c.run.in_(numbers))}
+    def in_states(self, states: Sequence[State], limit: int | None = None) -> list[QueuedJob]:
+        return self._where(jobs.c.state.in_(states), limit=limit)
+
+    def of_runs(self, numbers: Sequence[int]) -> dict[int | None, QueuedJob]:
+        return {job.run: job for job in self._where(is_among(jobs.c.run, numbers))}
+
+    def runs_without_job(self, limit: int) -> list[Run]:
+        """The latest that no job has made, not even a deleted one, without their tasks."""
+        of_jobs = select(jobs.c.run).where(jobs.c.run.is_not(None))
+        return self._log.runs(limit, runs.c.id.not_in(of_jobs), with_tasks=False)
+
+    def needs_model(self, model: str) -> bool:
+        return bool(self._where(jobs.c.model == model, limit=1))
 
     def unfinished(self, home: str) -> list[QueuedJob]:
         """The oldest first."""
@@ -114,3 +126,8 @@ class Queue:
         change = jobs.update().where(jobs.c.id == number, jobs.c.state.in_(only_if))
         with self._log.database.transaction(write=True) as connection:
             return bool(connection.execute(change.values(changes)).rowcount)
+
+    def delete(self, number: int, only_if: Sequence[State]) -> bool:
+        """As `update`. The job's key is free again, and its run stays."""
+        forgotten: dict[str, Any] = {"name": "", "options": {}, "notes": [], "error": None}
+        return self.update(number, only_if, state=_DELETED, key=uuid.uuid4().hex, **forgotten)

@@ -67,6 +67,7 @@ def test_the_error_names_the_log_and_the_column(log, tmp_path, column, damage):
         ),
         ("runs.options", lambda options: options | {"colour": 1}, "colour"),
         ("runs.options", lambda options: options | {"kept_in_fp32": {"odd": []}}, "odd"),
+        ("runs.options", lambda options: options | {"outline": {"nodes": 1}}, "runs.options"),
         ("setups.gpu", lambda gpu: gpu | {"arch": "gfx90a"}, "GPU of run 1, arch"),
         ("setups.gpu", lambda gpu: {"name": "mi210"}, "GPU of run 1"),
         ("trials.knobs", lambda knobs: {}, "knobs of trial"),
@@ -118,5 +119,6 @@ def test_a_daemon_names_the_damage_and_goes_on(gfxtune, log):
             ended = daemon.client.wait(job.id)
             assert ended.state == "failed" and "is damaged" in ended.error
         assert gfxtune("jobs", "--server", daemon.url).stdout.count("failed") == 3
+        daemon.client.delete(1)
         healthy = daemon.client.submit(path, target="mi50", trials=1)
         assert daemon.client.wait(healthy.id).state == "done"

@@ -65,6 +65,7 @@ def submit(
         outcome = f"failed: {job.error}" if job.error else "was cancelled"
         raise GfxtuneError(f"job {job.id} {outcome}")
     report = client.export(export, run=job.run) if export else client.show(run=job.run)
+    listener.finish(report)
     if json:
         print_json(asdict(job) | asdict(report))
     else:
@@ -73,6 +74,8 @@ def submit(
 
 def jobs(server: opt.Server = tuner.DEFAULT_SERVER, json: opt.Json = False) -> None:
     """A daemon's jobs, the latest first."""
+    from tuner.daemon.summary import settings_of
+
     listed = tuner.connect(server).jobs()
     if json:
         print_json(listed)
@@ -84,12 +87,13 @@ def jobs(server: opt.Server = tuner.DEFAULT_SERVER, json: opt.Json = False) -> N
             job.state,
             job.name,
             job.options.get("target") or job.options.get("device") or "-",
+            ", ".join(settings_of(job.options, job.budget)),
             job.submitted,
             job.error or "",
         )
         for job in listed
     ]
-    headers = "job", "run", "state", "model", "for", "submitted", "error"
+    headers = "job", "run", "state", "model", "for", "settings", "submitted", "error"
     console().print(table(headers, rows, numbers=range(2)))
 
 
@@ -102,4 +106,13 @@ def cancel(
     print_job(tuner.connect(server).cancel(job), json)
 
 
-COMMANDS = (serve, submit, jobs, cancel)
+def delete(
+    job: Annotated[int, Argument(min=1, help="Its number.")],
+    server: opt.Server = tuner.DEFAULT_SERVER,
+) -> None:
+    """Delete a daemon's job that has ended, and its upload if no other job needs that."""
+    tuner.connect(server).delete(job)
+    print(f"job {job} is deleted")
+
+
+COMMANDS = (serve, submit, jobs, cancel, delete)

@@ -6,9 +6,9 @@ import signal
 import socket
 import sys
 from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from ipaddress import ip_address
-from pathlib import Path
 from typing import Any
 
 import uvicorn
@@ -24,7 +24,8 @@ from hwparams.products import AMD_PRODUCTS
 from logs.database import DamagedLogError, LogDiskError, LogError
 from logs.jobs import QueueFullError
 from tuner.daemon import metrics, views
-from tuner.daemon.guard import Guard
+from tuner.daemon.guard import PAGE_FOLDER, Guard
+from tuner.daemon.history_routes import history_routes
 from tuner.daemon.job_routes import job_routes
 from tuner.daemon.run_routes import run_routes
 from tuner.daemon.service import NotFoundError, Service, Settings, start_service
@@ -49,7 +50,7 @@ _STATUSES: dict[type[Exception], int] = {
 GRACE_S = 5
 
 
-def _refusal(request: Request, error: Exception) -> JSONResponse:
+def _refusal(service: Service, request: Request, error: Exception) -> JSONResponse:
     """Always `{"detail": text}`."""
     status = next(code for kind, code in _STATUSES.items() if isinstance(error, kind))
     detail = str(error)
@@ -61,14 +62,15 @@ def _refusal(request: Request, error: Exception) -> JSONResponse:
         detail = f"the daemon's disk: {getattr(error, 'strerror', None) or error}"
     elif isinstance(error, RequestValidationError):
         detail = "; ".join(f"{fault['loc'][-1]}: {fault['msg']}" for fault in error.errors())
+    detail = service.without_paths(detail)
     return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
 
 
-async def _unread_body(request: Request, error: Exception) -> Response:
+async def _unread_body(service: Service, request: Request, error: Exception) -> Response:
     """FastAPI hides why it could not read a body, such as no room for an upload."""
     assert isinstance(error, HTTPException)
     if isinstance(error.__cause__, OSError | RecursionError):
-        return _refusal(request, error.__cause__)
+        return _refusal(service, request, error.__cause__)
     return await http_exception_handler(request, error)
 
 
@@ -76,11 +78,12 @@ def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) ->
     # FastAPI's own pages of documentation load scripts from elsewhere.
     app = FastAPI(title="gfxtune", version=version("gfxtune"), docs_url=None, redoc_url=None)
     for kind in _STATUSES:
-        app.add_exception_handler(kind, _refusal)
-    app.add_exception_handler(HTTPException, _unread_body)
+        app.add_exception_handler(kind, partial(_refusal, service))
+    app.add_exception_handler(HTTPException, partial(_unread_body, service))
     reads = SharedReads()
     app.include_router(job_routes(service, reads, is_stopping))
     app.include_router(run_routes(service, reads))
+    app.include_router(history_routes(service, reads))
 
     @app.get("/api/devices")
     async def list_devices() -> list[dict[str, Any]]:
@@ -96,7 +99,7 @@ def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) ->
         try:
             service.queue.counts()
         except LogError as error:
-            raise HTTPException(503, str(error)) from error
+            raise HTTPException(503, service.without_paths(str(error))) from error
         return {"status": "ok"}
 
     @app.get("/metrics", response_class=Response)
@@ -107,7 +110,7 @@ def create_app(service: Service, token: str, is_stopping: Callable[[], bool]) ->
     schema["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     schema["security"] = [{"token": []}]
     app.openapi = lambda: schema  # type: ignore[method-assign]
-    app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+    app.mount("/", StaticFiles(directory=PAGE_FOLDER, html=True))
     return Guard(app, token, service.settings.max_upload_mib << 20)
 
 

@@ -16,7 +16,7 @@ from logs.jobs import UNFINISHED, JobStatus
 from logs.records import CurvePoint
 from tuner.arrays import write_arrays
 from tuner.choices import Choices
-from tuner.daemon.connection import Connection
+from tuner.daemon.connection import QUICK, Connection
 from tuner.errors import GfxtuneError, InputError, writing
 from tuner.frontend.sample import Sample
 from tuner.job.listener import Listener
@@ -61,7 +61,6 @@ def _model_uploads(model: str, stack: ExitStack) -> list[Upload]:
 
 
 def _sample_file(inputs: StrPath | Mapping[str, Any]) -> IO[bytes]:
-
     file = io.BytesIO()
     write_arrays(file, Sample.of(inputs).arrays)
     return file
@@ -110,17 +109,21 @@ class Client:
 
     def jobs(self) -> list[JobStatus]:
         """The latest first."""
-        found = page = self._ask(list[JobStatus], f"api/jobs?limit={_PAGE}")
+        found = page = self._ask(list[JobStatus], f"api/jobs?limit={_PAGE}", timeout=QUICK)
         while len(page) == _PAGE:
             path = f"api/jobs?limit={_PAGE}&before={page[-1].id}"
-            found = found + (page := self._ask(list[JobStatus], path))
+            found = found + (page := self._ask(list[JobStatus], path, timeout=QUICK))
         return found
 
     def job(self, number: int) -> JobStatus:
-        return self._ask(JobStatus, f"api/jobs/{number}")
+        return self._ask(JobStatus, f"api/jobs/{number}", timeout=QUICK)
 
     def cancel(self, number: int) -> JobStatus:
-        return self._ask(JobStatus, f"api/jobs/{number}/cancel", "POST")
+        return self._ask(JobStatus, f"api/jobs/{number}/cancel", "POST", timeout=QUICK)
+
+    def delete(self, number: int) -> None:
+        """A job that has ended. Its upload goes with the last job that needs it."""
+        self._connection.request("DELETE", f"api/jobs/{number}", repeatable=False)
 
     def resume(
         self, number: int, *, trials: int | None = None, time_s: float | None = None
@@ -146,10 +149,10 @@ class Client:
             told = len(job.notes)
 
     def devices(self) -> list[dict[str, Any]]:
-        return self._ask(list[dict[str, Any]], "api/devices")
+        return self._ask(list[dict[str, Any]], "api/devices", timeout=QUICK)
 
     def show(self, *, run: int | None = None) -> Report:
-        return self._ask(Report, _run_path(run))
+        return self._ask(Report, _run_path(run), timeout=QUICK)
 
     def replay(self, *, run: int | None = None) -> list[CurvePoint]:
         return self._ask(list[CurvePoint], f"{_run_path(run)}/curve")

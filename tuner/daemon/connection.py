@@ -16,6 +16,10 @@ from tuner.errors import GfxtuneError, InputError, StorageError
 
 RECONNECT_S = 60
 """How long to wait for a daemon that was there, and may be restarting."""
+SILENCE_S = 30
+"""How long a daemon may take over a question that needs no work, before it counts as frozen."""
+_CONNECT_S = 10
+QUICK = httpx.Timeout(SILENCE_S, connect=_CONNECT_S)
 _LOOPBACK = "127.0.0.1", "::1", "localhost"
 
 
@@ -40,7 +44,7 @@ class Connection:
         self._http = httpx.Client(
             base_url=url,
             headers={"authorization": f"Bearer {self._token}"},
-            timeout=httpx.Timeout(None, connect=10),
+            timeout=httpx.Timeout(None, connect=_CONNECT_S),
             trust_env=not is_local,  # A proxy has no business with a local token.
             verify=url.scheme == "https",  # Loading the certificates takes time.
         )
@@ -101,7 +105,7 @@ class Connection:
         while True:
             try:
                 with self.stream(method, path, **request) as response:
-                    return json.loads(response.read())
+                    return json.loads(response.read() or "null")
             except UnreachableError as error:
                 if not repeatable:
                     raise
@@ -112,7 +116,7 @@ class Connection:
         since = time.monotonic()
         while True:
             try:
-                with self.stream("GET", path) as response:
+                with self.stream("GET", path, timeout=QUICK) as response:
                     for line in response.iter_lines():
                         since = time.monotonic()
                         if line.startswith("data:"):
@@ -126,7 +130,7 @@ def _refusal(response: httpx.Response) -> GfxtuneError:
     is_ours = "json" in response.headers.get("content-type", "")
     detail = json.loads(response.read()).get("detail") if is_ours else None
     kind = InputError if response.status_code in (400, 401, 404, 413, 422) else GfxtuneError
-    if response.status_code in (502, 503):
+    if response.status_code in (502, 503, 504):
         kind = UnreachableError
     if response.status_code == 507:
         kind = StorageError

@@ -12,6 +12,7 @@ from logs.records import Budget
 from tuner.choices import Choices
 from tuner.daemon.service import Submission
 from tuner.errors import InputError
+from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.job.request import budget_of
 from tuner.options import BUDGET_OPTIONS, FLAGS, OPTIONS, normalised, parsed
 
@@ -25,14 +26,15 @@ def _fields(names: Iterable[str]) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name in names:
         option = OPTIONS[name]
+        schema: dict[str, Any] = {"description": option.help, **option.schema}
         if option.kind.written_as == list[str]:
-            fields[FLAGS[name]] = list[Text], Field([], **option.schema)
+            fields[FLAGS[name]] = list[Text], Field([], **schema)
         else:
             kind = _FIELD_TYPES[option.kind.written_as]
             kind = kind | None if option.default is None else kind
-            fields[FLAGS[name]] = kind, Field(option.default, **option.schema)
+            fields[FLAGS[name]] = kind, Field(option.default, **schema)
         if option.file_field:
-            description = f"In place of a {name}'s name."
+            description = f"A saved {option.file_field} output, in place of a {name}'s name."
             fields[option.file_field] = UploadFile | None, Field(None, description=description)
     return fields
 
@@ -54,7 +56,9 @@ class JobFields(Fields):
 
     model: UploadFile | None = None
     weights: list[UploadFile] = Field([], description="External weights, named as in the model.")
-    builtin: Text | None = Field(None, description="In place of an upload.")
+    builtin: Text | None = Field(
+        None, description="In place of an upload.", examples=list(BUILTIN_MODELS)
+    )
     key: Text | None = Field(None, description="A request that repeats it makes no second job.")
 
     def submission(self) -> Submission:

@@ -1,5 +1,6 @@
 """What every request passes before any of its body is read."""
 
+from pathlib import Path
 from secrets import compare_digest
 
 from starlette.datastructures import Headers
@@ -9,7 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tuner.daemon.identity import CHALLENGE_HEADER, PROOF_HEADER, proof_for
 
-_PUBLIC = {"/", "/dashboard.js", "/dashboard.css", "/healthz", "/openapi.json"}
+PAGE_FOLDER = Path(__file__).parent / "static"
+_PUBLIC = {"/", "/healthz", "/openapi.json", *(f"/{file.name}" for file in PAGE_FOLDER.iterdir())}
 _HEADERS = [
     (b"content-security-policy", b"default-src 'self'; img-src data:; frame-ancestors 'none'"),
     (b"x-content-type-options", b"nosniff"),

@@ -8,7 +8,7 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -33,9 +33,13 @@ def _flush(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def flush_folder(folder: Path) -> None:
+    _flush(folder, *folder.rglob("*"))
+
+
 def _keep(made: Path, place: Path) -> None:
     """On the disk before it returns. If the place is taken, the same is there already."""
-    _flush(made, *made.rglob("*"))
+    flush_folder(made)
     with locked(place.parent):
         if not place.exists():
             made.rename(place)
@@ -81,9 +85,22 @@ class Home:
         with tempfile.TemporaryDirectory(dir=self.folder / "scratch") as folder:
             yield Path(folder)
 
-    def keep_model(self, folder: Path, sha256: str) -> Path:
-        _keep(folder, place := self.folder / "models" / sha256)
-        return place / MODEL
+    def changing_jobs(self) -> AbstractContextManager[None]:
+        """Held while a job and its files are added or removed, by any daemon on this folder."""
+        return locked(self.folder / "id")
+
+    def model_path(self, sha256: str) -> Path:
+        return self.folder / "models" / sha256 / MODEL
+
+    def keep_model(self, folder: Path, model: Path) -> None:
+        """`model` is from `model_path`."""
+        _keep(folder, model.parent)
+
+    def drop_model(self, model: Path) -> None:
+        """Only an upload in this folder. It goes in one step, so no job finds half of it."""
+        if model.parent.parent == self.folder / "models" and model.parent.name.isalnum():
+            with self.scratch() as doomed, suppress(FileNotFoundError):
+                model.parent.rename(doomed / "model")
 
     def job_folder(self, key: str) -> Path:
         return self.folder / "jobs" / hashlib.sha256(key.encode()).hexdigest()[:32]

@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 
 from logs.jobs import UNFINISHED, JobStatus
 from tuner.daemon import views
-from tuner.daemon.service import Service
+from tuner.daemon.service import NotFoundError, Service
 from tuner.daemon.sharing import SharedReads
 from tuner.options import MAX_NUMBER
 
@@ -44,6 +44,11 @@ def job_routes(service: Service, reads: SharedReads, is_stopping: Callable[[], b
     def submit(form: Annotated[JobForm, Form(media_type="multipart/form-data")]) -> JobStatus:
         return service.submit(form.submission())
 
+    @router.delete("/{job}", status_code=204)
+    def delete(job: Number) -> None:
+        """A job that has ended. Its upload goes with the last job that needs it."""
+        service.delete(job)
+
     @router.post("/{job}/cancel")
     def cancel(job: Number) -> JobStatus:
         return service.cancel(job)
@@ -67,7 +72,10 @@ def job_routes(service: Service, reads: SharedReads, is_stopping: Callable[[], b
                 if json.loads(sent := latest)["job"]["state"] not in UNFINISHED:
                     return
                 await asyncio.sleep(EVENT_INTERVAL_S)
-                latest = await reads.json(views.Event, views.event, service, job)
+                try:
+                    latest = await reads.json(views.Event, views.event, service, job)
+                except NotFoundError:
+                    return  # It has been deleted, as the client learns when it asks again.
 
         return StreamingResponse(events(), 200, {"x-accel-buffering": "no"}, "text/event-stream")
 

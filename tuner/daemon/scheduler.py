@@ -135,15 +135,15 @@ class Scheduler:
         return True
 
     def _outcome(self, number: int, worker: Worker) -> _Outcome:
-        job = self._queue.get(number)
-        assert job is not None
+        if (job := self._queue.get(number)) is None:  # cancelled and deleted just now
+            return _Outcome(State.CANCELLED)
         folder = self._home.job_folder(job.key)
         try:
             worker.call(runner.run_job, job, folder, self._location, self._ray, deadline_s=None)
         except ClosedError:
             return _Outcome(State.QUEUED)
         except GfxtuneError as error:
-            return _Outcome(State.FAILED, str(error).replace(job.model, job.name).replace("\0", ""))
+            return _Outcome(State.FAILED, str(error).replace("\0", ""))
         return _Outcome(State.DONE)
 
     def _see_through(self, number: int, worker: Worker, claim: ExitStack) -> None:

@@ -16,8 +16,9 @@ from logs.records import Budget
 from logs.store import Log, budget_columns
 from tuner.choices import Choices
 from tuner.daemon import inspection, runner
-from tuner.daemon.home import MODEL, ROCMINFO, SAMPLE, SCHEDULES, Home, store
+from tuner.daemon.home import MODEL, ROCMINFO, SAMPLE, SCHEDULES, Home, flush_folder, store
 from tuner.daemon.job_options import JobOptions
+from tuner.daemon.redaction import Redactor
 from tuner.daemon.reuse import answering_run
 from tuner.daemon.scheduler import Scheduler
 from tuner.errors import GfxtuneError, InputError, TrialError, writing
@@ -67,13 +68,26 @@ class Service:
         with writing(f"the daemon's folder {settings.folder}"):
             self.home = Home(settings.folder)
         self._exporting = threading.Lock()
-        self._enqueuing = threading.Lock()
+        self._redactor = Redactor([self.home.folder, Path(settings.log).resolve().parent])
         self._inspector = stack.enter_context(closing(Pool(1, ["tuner.daemon.inspection"])))
         self.devices = self._inspector.call(
             inspection.all_devices, deadline_s=INSPECTION_DEADLINE_S
         )
         scheduler = Scheduler(self.queue, self.home, settings.log, settings.ray, self._resources)
         self.scheduler = stack.enter_context(closing(scheduler))
+
+    def without_paths(self, text: str) -> str:
+        # The log may be named by a relative path, or by a URL with a user and a host.
+        log_name = self.log.database.name
+        return self._redactor(text).replace(log_name, Path(log_name).name)
+
+    def as_clients_see(self, stored: QueuedJob) -> QueuedJob:
+        job = self.scheduler.as_it_stands(stored)
+
+        def told(text: str) -> str:
+            return self.without_paths(text.replace(job.model, job.name))
+
+        return replace(job, error=job.error and told(job.error), notes=list(map(told, job.notes)))
 
     def _devices_for(self, choices: Choices) -> list[Device]:
         backend, which = parse_device(choices.device)
@@ -119,10 +133,10 @@ class Service:
             return gpu
         return None if self.settings.ray else self._devices_for(choices)[0]
 
-    def _stored_model(
+    def _inspected_model(
         self, submission: Submission, options: JobOptions, scratch: Path, sample: Path | None
     ) -> tuple[str, inspection.Inspected]:
-        """Its source, and what a look at it showed."""
+        """Its source, and what a look at it showed. An upload stays in `scratch` for now."""
         source = submission.name
         if upload := submission.uploads.get("model"):
             source = str(store(upload, scratch, MODEL))
@@ -142,37 +156,46 @@ class Service:
         except TrialError as error:
             raise InputError(f"cannot read {submission.name}: {error}") from error
         if upload:
-            source = str(self.home.keep_model(scratch, inspected.model_sha256))
+            flush_folder(scratch)  # It may take long, and no other request should wait for it.
+            source = str(self.home.model_path(inspected.model_sha256))
         return source, inspected
 
     def require_room(self) -> None:
         if len(self.queue.unfinished(self.home.id)) >= self.settings.max_queue:
             raise QueueFullError
 
-    def _enqueue(self, job: QueuedJob, files: Path) -> QueuedJob:
+    def _drop_files(self, job: QueuedJob) -> None:
+        """Of a job that is not in the queue. Its model stays while another job needs it."""
+        self.home.drop_job_files(job.key)
+        if not self.queue.needs_model(job.model):
+            self.home.drop_model(Path(job.model))
+
+    def _enqueue(self, job: QueuedJob, files: Path, upload: Path) -> QueuedJob:
         """A request that failed leaves no sample, and no file for another with its key to find."""
-        with self._enqueuing:
+        with self.home.changing_jobs():
             if earlier := self.queue.with_key(job.key):
                 return earlier
             self.home.drop_job_files(job.key)  # of a daemon that was killed right here
             self.home.keep_job_files(files, job.key)
+            if job.model not in BUILTIN_MODELS:
+                self.home.keep_model(upload, Path(job.model))
             try:
                 return self.queue.add(job, self.settings.max_queue)
             except (QueueFullError, LogDiskError):
-                self.home.drop_job_files(job.key)
+                self._drop_files(job)
                 raise
 
     def submit(self, submission: Submission) -> QueuedJob:
         """Once it returns, the job and its files are on the disk."""
         if earlier := self.queue.with_key(submission.key):
-            return earlier
+            return self.as_clients_see(earlier)
         self.require_room()
         with self.home.scratch() as files, self.home.scratch() as upload:
             options = self._settled(submission, files)
             place = self._place(options.choices_in(files))
             inputs = submission.uploads.get("inputs")
             sample = store(inputs, files, SAMPLE) if inputs else None
-            model, inspected = self._stored_model(submission, options, upload, sample)
+            model, inspected = self._inspected_model(submission, options, upload, sample)
             job = QueuedJob(
                 submission.key,
                 submission.name,
@@ -185,17 +208,17 @@ class Service:
             if place and (run := answering_run(self.log, *wanted, place)):
                 run = self.log.start_run(replace(run, model=model))
                 job = replace(job, state=State.DONE, run=run.id)
-            job = self._enqueue(job, files)
+            job = self._enqueue(job, files, upload)
         self.scheduler.wake()
-        return job
+        return self.as_clients_see(job)
 
     def job(self, number: int) -> QueuedJob:
         if (job := self.queue.get(number)) is None:
             raise NotFoundError(f"there is no job {number}")
-        return self.scheduler.as_it_stands(job)
+        return self.as_clients_see(job)
 
     def jobs(self, limit: int, before: int) -> list[QueuedJob]:
-        return [self.scheduler.as_it_stands(job) for job in self.queue.latest(limit, before)]
+        return [self.as_clients_see(job) for job in self.queue.latest(limit, before)]
 
     def cancel(self, number: int) -> QueuedJob:
         self.queue.update(number, UNFINISHED, state=State.CANCELLED)
@@ -221,6 +244,18 @@ class Service:
         self.scheduler.wake()
         return self.job(number)
 
+    def delete(self, number: int) -> None:
+        """With its files. Its trials stay in the log, where later jobs reuse them."""
+        self.scheduler.record_outcomes()
+        with self.home.changing_jobs():
+            job = self.job(number)
+            if job.home != self.home.id:
+                raise GfxtuneError(f"the files of job {number} are with the daemon that took it")
+            # A damaged job has no options, and counts as failed whatever state its row has.
+            if not self.queue.delete(number, FINISHED if job.options else tuple(State)):
+                raise GfxtuneError(f"job {number} has not ended: cancel it first")
+            self._drop_files(job)
+
     def kernels(self, sha256: str, gpu: Gpu) -> list[inspection.KernelReport]:
         stored = self.log.binary(sha256)
         return self._inspector.call(
@@ -233,13 +268,21 @@ class Service:
         job = self.queue.of_runs([number]).get(number)
         if job and job.state in UNFINISHED and len(self.log.winners(run)) < len(run.tasks):
             raise GfxtuneError(f"job {job.id} has no result for some tasks yet")
-        is_here = run.model in BUILTIN_MODELS or Path(run.model).exists()
-        if job and job.home != self.home.id and not is_here:
-            raise GfxtuneError(f"the model of job {job.id} is with the daemon that took it")
+        name = job.name if job else Path(run.model).name
+        if Path(run.model).is_absolute() and not Path(run.model).exists():
+            if job and job.home != self.home.id:
+                raise GfxtuneError(f"the model of job {job.id} is with the daemon that took it")
+            raise GfxtuneError(
+                f"the daemon no longer has {name}, the model of run {number}:"
+                " submit it again, which reuses the log"
+            )
         with self.home.scratch() as folder:
             with self._exporting, closing(self.scheduler.fresh_worker()) as worker:
                 what = number, self.settings.log, folder
-                archive = worker.call(runner.zipped_bundle, *what, deadline_s=EXPORT_DEADLINE_S)
+                try:
+                    archive = worker.call(runner.zipped_bundle, *what, deadline_s=EXPORT_DEADLINE_S)
+                except InputError as error:
+                    raise InputError(str(error).replace(run.model, name)) from error
             yield Path(archive)
 
 

@@ -48,7 +48,7 @@ def devices(service: Service) -> list[dict[str, Any]]:
     ]
 
 
-def _name(run: Run, job: JobStatus | None) -> str:
+def model_name(run: Run, job: JobStatus | None) -> str:
     """Never a path on the server."""
     return job.name if job else Path(run.model).name
 
@@ -62,7 +62,7 @@ def runs(service: Service, limit: int) -> list[RunSummary]:
         summaries.append(
             RunSummary(
                 run=run.id,
-                model=_name(run, job),
+                model=model_name(run, job),
                 gpu=run.setup.gpu["name"],
                 measured=run.setup.measured,
                 job=job.id if job else None,
@@ -83,7 +83,7 @@ def find_run(service: Service, number: int | None) -> Run:
 def report(service: Service, number: int | None) -> Report:
     run = find_run(service, number)
     job = service.queue.of_runs([run.id]).get(run.id)
-    return replace(report_of(service.log, run), model=_name(run, job))
+    return replace(report_of(service.log, run), model=model_name(run, job))
 
 
 def event(service: Service, number: int) -> Event:

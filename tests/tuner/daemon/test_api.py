@@ -13,6 +13,8 @@ import onnx
 import pytest
 
 import tuner
+from logs.jobs import Queue, QueuedJob, State
+from logs.records import Budget
 from logs.store import open_log
 from tests import models
 from tests.conftest import Shell, rows
@@ -99,6 +101,46 @@ def test_a_model_that_fails_to_import_harms_no_other_job(daemon, tmp_path):
     assert (first.state, second.state) == ("failed", "done") and "MatMul" in first.error
 
 
+def test_an_upload_goes_with_the_last_job_that_needs_it(user, daemon):
+    folder = daemon.shell.folder / "gfxtune.db.daemon"
+    before = set(folder.glob("*/*"))
+    path = models.saved(models.gemm(3, 5, 7), user.folder)
+    first, second = (daemon.client.submit(path, target="mi50", trials=n) for n in (1, 9000))
+    assert "cancel it first" in user.error("delete", second.id, status=1)
+    daemon.client.cancel(second.id)
+    run = daemon.client.wait(first.id).run
+    user("delete", second.id)
+    assert len(set(folder.glob("models/*")) - before) == 1
+    daemon.client.delete(first.id)
+    assert set(folder.glob("*/*")) == before
+    assert not {first.id, second.id} & {job.id for job in daemon.client.jobs()}
+    for verb in ("cancel", "resume"):
+        assert daemon.http.post(f"/api/jobs/{first.id}/{verb}").status_code == 404
+    with pytest.raises(tuner.GfxtuneError, match=r"no longer has model\.onnx, the model of run"):
+        daemon.client.export(user.folder / "bundle", run=run)
+
+    again = daemon.client.submit(path, target="mi50", trials=1)
+    assert again.state == "done" and again.id > second.id
+    assert len(set(folder.glob("models/*")) - before) == 1
+
+
+def test_errors_and_notes_show_no_path_of_the_server(daemon):
+    folder = daemon.shell.folder / "gfxtune.db.daemon"
+    text = f"cannot write {folder}/jobs/a/b.json for MatMul '/encoder/MatMul': see /usr/lib/c.so"
+    with open_log(daemon.shell.folder / "gfxtune.db") as log:
+        failed = QueuedJob(
+            "old", "n", {}, Budget(), State.FAILED, None, text, [text], home="h", model="/m"
+        )
+        number = Queue(log).add(failed, 1).id
+    told = "cannot write b.json for MatMul '/encoder/MatMul': see c.so"
+    for route in ("jobs", "history/jobs"):
+        job = daemon.http.get(f"/api/{route}/{number}").json()
+        assert (job["error"], job["notes"]) == (told, [told])
+    assert "with the daemon that took it" in daemon.http.delete(f"/api/jobs/{number}").text
+    refused = daemon.http.post("/api/jobs", files={"model": LAYER, "schedules": b"{"})
+    assert refused.json()["detail"].startswith("cannot read schedules.json as")
+
+
 def test_a_repeated_request_makes_one_job(daemon):
     form = {"data": {"target": "mi50", "trials": 1, "key": "k"}, "files": {"model": LAYER}}
     assert len({daemon.http.post("/api/jobs", **form).json()["id"] for _ in range(2)}) == 1
@@ -165,6 +207,9 @@ ONLY_VALID_FORMS = """
 [[operations]]
 include-name = "POST /api/jobs"
 phases.fuzzing.generation.mode = "positive"
+
+[phases.stateful.generation]
+mode = "positive"
 """
 
 
