@@ -1,4 +1,4 @@
-"""Moves an operand's tiles from global memory, through registers, to the engine."""
+"""Moves an operand's tiles from global memory to the engine: through registers, LDS or both."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -6,25 +6,33 @@ from functools import cached_property
 
 from tvm import tirx
 
-from hwparams.occupancy import Count, ceil_div
+from hwparams.architectures import Architecture
+from hwparams.occupancy import Count, ceil_div, round_up
 from strategies.kernels.builder import (
     KernelBuilder,
     Lds,
     Registers,
     Value,
     pack,
-    splat,
     unpack,
     vector_type,
 )
 from strategies.kernels.engine import Staged
-from strategies.kernels.layouts import Layout
+from strategies.kernels.layouts import MAX_PERMUTED_LINES, Layout, SwizzledLines
 from strategies.kernels.matrix_engine import MatrixEngine
 from strategies.kernels.nest import widest_run
-from strategies.kernels.values import Vectors, at_lane, lane_axis, narrow, nearest_inside, widen
+from strategies.kernels.transfers import held_as, load_to_lds, load_vector
+from strategies.kernels.values import (
+    VECTOR_BYTES,
+    Vectors,
+    at_lane,
+    lane_axis,
+    narrow,
+    nearest_inside,
+    widen,
+)
 from strategies.tasks.dtypes import bytes_of
 from strategies.tasks.expression import (
-    FALSE,
     TRUE,
     Load,
     Op,
@@ -48,6 +56,7 @@ class Source:
     counts: Node = TRUE
     """A condition on the depth, the same for all of a 32-bit word. Where it fails, an element is
     loaded and then cleared. Unlike a load's guard, it may change within a vector."""
+    max_vector_bytes: int = VECTOR_BYTES
 
     @cached_property
     def loads(self) -> list[Load]:
@@ -72,7 +81,8 @@ class Source:
         return len(self.value.find(Op)) + len(self.value.find(Load)) - len(self.loads) + 1
 
     def _runs_of(self, load: Load) -> tuple[int, int]:
-        return widest_run(load, self.depth), widest_run(load, self.outer)
+        limit = self.max_vector_bytes
+        return widest_run(load, self.depth, limit), widest_run(load, self.outer, limit)
 
     @cached_property
     def _runs(self) -> tuple[int, int]:
@@ -124,6 +134,11 @@ class Staging:
         return self.line % self.source.width == 0
 
     @property
+    def is_plain_copy(self) -> bool:
+        """Whether LDS holds the elements just as memory does."""
+        return isinstance(self.source.value, Load) and self.source.dtype == self.layout.dtype
+
+    @property
     def vectors(self) -> Count:
         return self.layout.outer * self.layout.depth // self.source.width
 
@@ -171,12 +186,17 @@ class Staging:
     def lds_bytes(self) -> Count:
         return self.layout.bytes
 
+    @property
+    def _room(self) -> Count:
+        """Vectors that may be written to LDS."""
+        return self.vectors
+
     def _place(self, thread: Index, turn: int, repeat_last: bool = False) -> tuple[Index, Index]:
         width = self.source.width
         line, vector = divmod(thread + turn * int(self.threads), self.line // width)
         line = line.clamp(self.vectors * width // self.line) if repeat_last else line
         start = vector * width + lane_axis(width).index
-        return (line, start) if self.source.along_depth else (start, line)
+        return (self.layout.filled(line), start) if self.source.along_depth else (start, line)
 
     def _point(
         self, thread: Index, turn: int, outer_start: Index, depth_start: Index
@@ -190,47 +210,47 @@ class Staging:
         point = unravel(outer, source.outer) | unravel(depth, source.depth)
         return point, within(depth, volume(source.depth))
 
-    @property
-    def _held_as(self) -> tuple[str, int]:
-        """Whole words: LLVM would take a vector of halves apart and put it together again."""
-        words = self.source.vector_bytes // 4
-        return ("uint32", words) if words else (self.source.dtype, self.source.width)
+    def _loads(
+        self, thread: Index, turn: int, outer_start: Index, depth_start: Index
+    ) -> list[Load]:
+        point, in_depth = self._point(thread, turn, outer_start, depth_start)
+        return [substitute(load, point).only_if(in_depth) for load in self.source.loads]
 
     def allocate(self, kernel: KernelBuilder) -> Registers:
-        return kernel.registers("staged", self.loads, vector_type(*self._held_as))
+        held_type = vector_type(*held_as(self.source.vector_bytes))
+        return kernel.registers("staged", self.loads, held_type)
 
-    def fetch(self, held: Registers, outer_start: Index, depth_start: Index) -> None:
-        """Starts the loads. Padding and the end of the sum read as zero."""
-        kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
-        vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
+    def fetch(
+        self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node = TRUE
+    ) -> None:
+        """Starts the loads, with no branch. Padding and the end of the sum read as zero, and so
+        does all of a tile that is not `wanted`."""
         for turn in range(self.turns):
-            point, in_depth = self._point(kernel.thread, turn, outer_start, depth_start)
-            for register, load in enumerate(source.loads, turn * len(source.loads)):
-                load = substitute(load, point).only_if(in_depth)
-                guard = substitute(load.guard, {lane: Index()})
-                held[register] = splat(tirx.const(0, vector_type(dtype, 1)), count)
-                if guard != FALSE:
-                    # A branch, since a select would have to wait for the load.
-                    start = vectors.address(at_lane(load.index, lane, 0))
-                    with kernel.when(vectors.condition(guard)):
-                        loaded = kernel.load(load.buffer, start, source.width)
-                        held[register] = tirx.reinterpret(vector_type(dtype, count), loaded)
+            self.fetch_turn(held, outer_start, depth_start, wanted, turn)
+        held.kernel.keep_order()
 
-    def _clear_surplus(self, held: Registers, depth_start: Index) -> None:
+    def fetch_turn(
+        self, held: Registers, outer_start: Index, depth_start: Index, wanted: Node, turn: int
+    ) -> None:
+        """The part of `fetch` that is for one of a thread's vectors."""
+        vectors = Vectors(held.kernel, lane_axis(self.source.width))
+        loads = self._loads(held.kernel.thread, turn, outer_start, depth_start)
+        for register, load in enumerate(loads, turn * len(loads)):
+            held[register] = load_vector(vectors, load.only_if(wanted))
+
+    def _clear_surplus(self, held: Registers, depth_start: Index, turn: int) -> None:
         """Zeroes what `fetch` loaded but does not count."""
-        kernel, source, lane = held.kernel, self.source, lane_axis(self.source.width)
+        kernel, source = held.kernel, self.source
         if source.counts == TRUE:
             return
-        vectors, (dtype, count) = Vectors(kernel, lane), self._held_as
-        for turn in range(self.turns):
-            _, depth = self._place(kernel.thread, turn, repeat_last=True)
-            counts = vectors(substitute(source.counts, unravel(depth + depth_start, source.depth)))
-            words = zip(
-                counts[:: source.width // count],
-                unpack(kernel.bind(held[turn]), count),
-                strict=True,
-            )
-            held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
+        vectors = Vectors(kernel, lane_axis(source.width))
+        dtype, count = held_as(source.vector_bytes)
+        _, depth = self._place(kernel.thread, turn, repeat_last=True)
+        counts = vectors(substitute(source.counts, unravel(depth + depth_start, source.depth)))
+        words = zip(
+            counts[:: source.width // count], unpack(kernel.bind(held[turn]), count), strict=True
+        )
+        held[turn] = pack([tirx.Select(*word, tirx.const(0, dtype)) for word in words])
 
     def _computed(
         self, kernel: KernelBuilder, loaded: list[Value], point: dict[Axis, Index], in_depth: Node
@@ -238,7 +258,7 @@ class Staging:
         """The operand's elements in the type that LDS holds, from the vectors of `source.loads`."""
         source, dtype = self.source, self.layout.dtype
         elements = [unpack(kernel.bind(vector), source.width) for vector in loaded]
-        if source.dtype == dtype and isinstance(source.value, Load):
+        if self.is_plain_copy:
             return elements[0]
         with kernel.scope():
             vectors, held = Vectors(kernel, lane_axis(source.width)), dict[Node, Node]()
@@ -258,28 +278,29 @@ class Staging:
         self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
     ) -> Staged:
         """Writes the tile to LDS, from what `fetch` loaded for the same starts."""
+        for turn in range(self.turns):
+            self.commit_turn(held, window, outer_start, depth_start, turn)
+        return window
+
+    def commit_turn(
+        self, held: Registers, window: Lds, outer_start: Index, depth_start: Index, turn: int
+    ) -> None:
+        """The part of `commit` that is for one of a thread's vectors."""
         kernel, source, step = held.kernel, self.source, self._stored_together
         lane, stored = lane_axis(source.width), vector_type(source.dtype, source.width)
-        as_loaded = isinstance(source.value, Load) and (source.dtype, source.width) == (
-            window.dtype,
-            step,
-        )
-        self._clear_surplus(held, depth_start)
-        for turn in range(self.turns):
-            slot = kernel.thread + turn * kernel.threads
-            outer, depth = self._place(kernel.thread, turn)
-            registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
-            with kernel.when(kernel.below(slot, self.vectors)):
-                loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
-                where = self._point(kernel.thread, turn, outer_start, depth_start)
-                values = [] if as_loaded else self._computed(kernel, loaded, *where)
-                for first in range(0, source.width, step):
-                    index = self.layout.index(
-                        at_lane(outer, lane, first), at_lane(depth, lane, first)
-                    )
-                    vector = loaded[0] if as_loaded else pack(values[first : first + step])
-                    kernel.store_lds(window, index, vector, step)
-        return window
+        as_loaded = self.is_plain_copy and source.width == step
+        self._clear_surplus(held, depth_start, turn)
+        slot = kernel.thread + turn * kernel.threads
+        outer, depth = self._place(kernel.thread, turn)
+        registers = range(turn * len(source.loads), (turn + 1) * len(source.loads))
+        with kernel.when(kernel.below(slot, self._room)):
+            loaded = [tirx.reinterpret(stored, held[register]) for register in registers]
+            where = self._point(kernel.thread, turn, outer_start, depth_start)
+            values = [] if as_loaded else self._computed(kernel, loaded, *where)
+            for first in range(0, source.width, step):
+                index = self.layout.index(at_lane(outer, lane, first), at_lane(depth, lane, first))
+                vector = loaded[0] if as_loaded else pack(values[first : first + step])
+                kernel.store_lds(window, index, vector, step)
 
 
 @dataclass(frozen=True)
@@ -311,3 +332,88 @@ class DirectStaging(Staging):
         self, held: Registers, window: Lds, outer_start: Index, depth_start: Index
     ) -> Staged:
         return [held.kernel.bind(held[turn]) for turn in range(self.turns)]
+
+
+@dataclass(frozen=True)
+class BranchFreeStaging(Staging):
+    """Threads that have no vector left in the last turn write to spare lines after the tile.
+
+    Given a branch there, LLVM would gather the matrix instructions on one side of it.
+    """
+
+    layout: SwizzledLines
+
+    @cached_property
+    def _lines(self) -> Count:
+        if not self.source.along_depth:
+            return self.layout.outer
+        written = ceil_div(self.turns * self.threads * self.source.width, self.layout.depth)
+        padded = round_up(written, MAX_PERMUTED_LINES)
+        spare = padded - self.layout.outer
+        return self.layout.outer + spare * (self.vectors % self.threads != 0)
+
+    @property
+    def lds_bytes(self) -> Count:
+        return replace(self.layout, outer=self._lines).bytes
+
+    @property
+    def _room(self) -> Count:
+        return self._lines * self.layout.depth // self.source.width
+
+
+@dataclass(frozen=True)
+class StraightStaging(BranchFreeStaging):
+    """Loads that go to LDS with no stop in registers.
+
+    The lanes' vectors land one after the other, so each lane loads whatever belongs at its place.
+    """
+
+    load_bytes: int
+
+    @staticmethod
+    def of(
+        source: Source, layout: SwizzledLines, threads: Count, arch: Architecture
+    ) -> "StraightStaging":
+        size = arch.load_to_lds_bytes
+        return StraightStaging(replace(source, max_vector_bytes=size), layout, threads, size)
+
+    @property
+    def fits(self) -> Count:
+        source = self.source
+        is_whole = source.vector_bytes == self.load_bytes and source.counts == TRUE
+        return super().fits & (self.is_plain_copy and source.along_depth and is_whole)
+
+    @property
+    def instructions(self) -> Count:
+        """None writes LDS."""
+        return super().instructions - self.turns
+
+    @property
+    def lds_traffic_bytes(self) -> Count:
+        return self.lds_bytes
+
+    @property
+    def registers(self) -> Count:
+        return 0
+
+    def _place(self, thread: Index, turn: int, repeat_last: bool = False) -> tuple[Index, Index]:
+        width = self.source.width
+        outer, depth = self.layout.element_at((thread + turn * int(self.threads)) * width)
+        return outer.clamp(self.layout.outer), depth + lane_axis(width).index
+
+    def send_turn(
+        self,
+        kernel: KernelBuilder,
+        window: Lds,
+        outer_start: Index,
+        depth_start: Index,
+        wanted: Node,
+        turn: int,
+    ) -> None:
+        """Starts the load of one of a thread's vectors. It does the work of `fetch_turn` and of
+        `commit_turn`."""
+        assert self.fits, "only whole vectors that need no work can go straight to LDS"
+        (load,) = self._loads(kernel.thread, turn, outer_start, depth_start)
+        start = window.byte_offset + turn * kernel.threads * self.load_bytes
+        vectors = Vectors(kernel, lane_axis(self.source.width))
+        load_to_lds(vectors, load.only_if(wanted), replace(window, byte_offset=start))

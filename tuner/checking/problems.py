@@ -1,6 +1,6 @@
 """A task's test: seeded inputs that a model could give it, and the result that they must give."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -10,12 +10,13 @@ from gfxtune_runtime.comparison import MASKED_BELOW, Expected
 from hwparams.dtypes import DTYPES
 from strategies.interface import PackedWeight
 from strategies.tasks.dtypes import Array, stored_as
-from strategies.tasks.expression import Accumulator, Load, Op, find_in, largest_load
+from strategies.tasks.expression import Accumulator, Op, largest_load
 from strategies.tasks.index import volume
 from strategies.tasks.node import Node
 from strategies.tasks.reference import Evaluation, evaluate, written_part
 from strategies.tasks.task import Attention, Buffer, Task
 from tuner.checking.draws import draw
+from tuner.checking.masks import shape_mask
 from tuner.checking.tipping import Intervals, can_tip
 from tuner.checking.tolerances import TASK_TOLERANCES
 from tuner.checking.uses import Uses, number_in
@@ -26,8 +27,6 @@ POISON = 0xFF
 MAX_KEPT_BYTES = 4 << 30
 SCORE_SPREAD = 1.5
 """Of attention's scores, so that the softmax neither averages all keys nor picks one."""
-_MASKED_SHARE = 0.25
-_MASKS = {"float32": -1e30, "bfloat16": -1e30, "float16": -6e4}
 _SWALLOWS_SCORES_BELOW = -1e20
 
 
@@ -44,19 +43,10 @@ def _gain(epilogue: Node) -> float:
     return gain * {"mul": factor, "div": 1 / factor}.get(epilogue.name, 1)
 
 
-def _added_loads(value: Node) -> Iterator[Load]:
-    if isinstance(value, Load) and value.kind == "float32":
-        yield value
-    elif isinstance(value, Op) and value.name == "add":
-        for term in value.args:
-            yield from _added_loads(term)
-
-
 def _inputs(task: Task) -> dict[str, Array]:
     random, uses = np.random.default_rng(0), Uses(task.body).of_buffers
     # Sums of about 1, as in a network, so that the epilogue sees its usual range.
     scales: dict[str, float] = {}
-    masks: list[Load] = []
     if task.contractions:
         first = task.contractions[0]
         left, right = (largest_load(side).buffer for side in (first.left, first.right))
@@ -66,15 +56,12 @@ def _inputs(task: Task) -> dict[str, Array]:
         scales[right] *= SCORE_SPREAD / np.clip(_gain(score), 1e-2, 1e2)
         if left == right:
             scales[right] **= 0.5
-        others = {*task.operands, *(load.buffer for load in find_in(task.body.mix.values, Load))}
-        masks = [load for load in _added_loads(score) if load.buffer not in others]
     inputs = {
         b.name: draw(random, uses[b.name], b.dtype, b.size, scales.get(b.name, 1))
         for b in task.inputs
     }
-    for load in masks[-1:]:
-        mask = inputs[load.buffer]
-        mask[1:][random.random(mask.size - 1) < _MASKED_SHARE] = _MASKS[load.dtype]
+    if isinstance(task.body, Attention):
+        shape_mask(task, inputs, random)
     return inputs
 
 

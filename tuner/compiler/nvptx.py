@@ -13,6 +13,7 @@ from tuner.compiler.llvm import gpu_machine, optimise
 from tuner.compiler.lowering import TRIPLES, Lowered, lower
 from tuner.compiler.matrix_calls import matrix_function
 from tuner.compiler.repairs import replaced, with_known_range
+from tuner.compiler.transfer_calls import transfer_functions
 
 # LDS is dynamic because a static allocation ends at 48 KiB, below what any AMD chip has.
 _LIBRARY = """
@@ -21,9 +22,15 @@ define internal i32 @gfx_barrier() alwaysinline convergent {
   call void @llvm.nvvm.barrier.cta.sync.aligned.all(i32 0)
   ret i32 0
 }
+define internal i32 @gfx_keep_order() alwaysinline {
+  ret i32 0
+}
 define internal float @gfx_shuffle_xor(float %value, i32 %mask) alwaysinline convergent {
   %result = call float @llvm.nvvm.shfl.sync.bfly.f32(i32 -1, float %value, i32 %mask, i32 31)
   ret float %result
+}
+define internal i32 @gfx_agreed(i32 %value) alwaysinline {
+  ret i32 %value
 }
 define internal float @gfx_exp2(float %x) alwaysinline {
   %result = call float @llvm.nvvm.ex2.approx.f32(float %x)
@@ -31,6 +38,10 @@ define internal float @gfx_exp2(float %x) alwaysinline {
 }
 define internal float @gfx_fast_exp2(float %x) alwaysinline {
   %result = call float @llvm.nvvm.ex2.approx.ftz.f32(float %x)
+  ret float %result
+}
+define internal float @gfx_fast_reciprocal(float %x) alwaysinline {
+  %result = call float @llvm.nvvm.rcp.approx.ftz.f(float %x)
   ret float %result
 }
 define internal float @gfx_log2(float %x) alwaysinline {
@@ -61,6 +72,7 @@ define ptx_kernel void @{kernel.name}({lowered.parameters})
 {body}}}
 {lowered.declarations}
 {matrix_function(kernel.instruction)}
+{transfer_functions(body, arch)}
 {_LIBRARY}"""
     target = gpu_machine(TRIPLES[arch.vendor], arch.name, "+ptx80")
     return str(target.emit_assembly(optimise(source, target)))
