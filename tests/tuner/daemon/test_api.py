@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -199,6 +200,14 @@ def test_the_clients_errors(user, daemon):
     user.environment["GFXTUNE_TOKEN"] = "wrong"
     assert "token is missing or wrong" in user.error("jobs")
     assert "cannot listen" in user.error("serve", "--port", daemon.port)
+
+
+def test_a_client_gives_up_on_a_frozen_daemon(monkeypatch):
+    monkeypatch.setattr("tuner.daemon.client.QUICK", httpx.Timeout(0.1))
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        client = tuner.connect(f"127.0.0.1:{silent.getsockname()[1]}", TOKEN)
+        with pytest.raises(tuner.GfxtuneError, match="no answer from"):
+            client.jobs()
 
 
 # Schemathesis trips over its own files when it draws a wrong form at random. Its coverage phase
