@@ -182,6 +182,7 @@ def test_weights_in_a_subfolder_and_a_lost_reply(page, daemon, tmp_path):
     before = len(daemon.client.jobs())
 
     def submitted():
+        page.fill("#submit [name=trials]", "9000")
         with page.expect_response("**/api/jobs") as reply:
             page.click("#send")
         assert reply.value.status == 201, reply.value.text()
@@ -301,6 +302,7 @@ def test_behind_nginx_it_tells_when_the_daemon_is_frozen_or_stopped(page, daemon
             daemon.start()
         expect(page.locator("#connection")).to_be_empty()
         page.set_input_files("[name=files]", models.saved(models.gemm(4, 5, 6), tmp_path))
+        page.fill("#submit [name=trials]", "9000")
         page.click("#send")
         shows(page, "#summary", "model.onnx is")
         daemon.client.cancel(daemon.client.jobs()[0].id)
