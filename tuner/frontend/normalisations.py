@@ -94,7 +94,14 @@ def mean_variance_norm(site: Site) -> None:
     site.finish(site.emit("Div", centred, deviation))
 
 
+def root_mean_square(site: Site, x: str, axes: Iterable[int], epsilon: float) -> str:
+    mean = site.reduce("ReduceMean", site.emit("Mul", x, x), axes)
+    return site.emit("Sqrt", site.emit("Add", mean, np.float32(epsilon)))
+
+
 def root_mean_square_norm(site: Site) -> None:
     x, scale = site.node.input
-    mean = site.reduce("ReduceMean", site.emit("Mul", x, x), _last_axes(site))
-    _finish_scaled(site, site.emit("Div", x, _deviation(site, mean)), scale, "")
+    deviation = root_mean_square(
+        site, x, _last_axes(site), site.attributes.get("epsilon", _EPSILON)
+    )
+    _finish_scaled(site, site.emit("Div", x, deviation), scale, "")
