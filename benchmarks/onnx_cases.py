@@ -24,15 +24,17 @@ import tuner
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.frontend.onnx_model import opset_of
-from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
+from tuner.frontend.operators import RUNTIME_OPERATORS, STANDARD_OPERATORS
 from tuner.frontend.verification import verified_graph
 
 CASES_A_MODEL = 60
-_BOUND_WHOLE = {"ConstantOfShape", "Range"}
+_BOUND_WHOLE = {"ConstantOfShape", "If", "Range"}
 _BOUND_BUT_FIRST = {
     *("Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile"),
-    *("Trilu", "Unsqueeze", "Upsample"),
+    *("CumSum", "OneHot", "TopK", "Trilu", "Unsqueeze", "Upsample"),
 }
+
+_NOTES: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ def cases() -> Iterator[Case]:
             for values in case.data_sets[0]
         )
         is_typed = all(str(getattr(x, "dtype", None)) in DTYPES for x in (*given, *wanted))
-        if others or "_expanded" in case.name or node.op_type not in SUPPORTED_OPERATORS:
+        if others or "_expanded" in case.name or node.op_type not in STANDARD_OPERATORS:
             continue
         if not is_typed or not all(isinstance(x, np.ndarray | np.generic) for x in given):
             continue
@@ -133,14 +135,22 @@ def main() -> None:
         f" {onnx.__version__}\nthat use only [supported types](precision.md). Each was tuned"
         f" for `{target}`, exported and run with\n`run --cpu`: {passed.total()} pass,"
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
-        "## Supported, with the number of cases passed\n\n"
-        + ", ".join(f"{name} {passed[name]}" for name in sorted(SUPPORTED_OPERATORS))
-        + f"\n\nOnly on constants and shapes: {', '.join(sorted(ONLY_ON_CONSTANTS))}.\n\n"
-        "## Refused cases\n\n| message | cases |\n|---|---|"
+        "## Supported\n\n| operator | cases passed | cases refused | note |\n|---|---|---|---|"
     )
+    turned_away = Counter(case.operator for case in everything if case.name in refused)
+    for name in sorted(STANDARD_OPERATORS, key=str.lower):
+        print(f"| {name} | {passed[name]} | {turned_away[name] or ''} | {_NOTES.get(name, '')} |")
+    print(
+        "\n## ONNX Runtime's operators\n\n"
+        "ONNX has no cases for these. The tests compare them with ONNX Runtime.\n\n"
+        "| operator | note |\n|---|---|"
+    )
+    for name in sorted(RUNTIME_OPERATORS, key=str.lower):
+        print(f"| {name} | {_NOTES.get(name, '')} |")
+    print("\n## Refused cases\n\n| message | cases |\n|---|---|")
     by_reason = defaultdict(list)
     for name, why in refused.items():
-        by_reason[why.partition(": '")[0].partition(" at '")[0]].append(name)
+        by_reason[why.partition(". The nodes")[0]].append(name)
     for why, names in sorted(by_reason.items()):
         print(f"| {why} | {', '.join(names)} |")
 

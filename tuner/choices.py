@@ -19,6 +19,7 @@ class Choices:
     target: str | None = None
     device: str | None = None
     shapes: Shapes = field(default_factory=dict)
+    outputs: list[str] = field(default_factory=list)
     dtype: str | None = None
     max_threads: int | None = None
     strategy: str | None = None

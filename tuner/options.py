@@ -42,6 +42,7 @@ TEXT = Kind(str, normalise=str)
 NUMBER = Kind(int)
 FILE = Kind(Path)
 SECONDS = Kind(str, parsing.parse_seconds, parsing.write_seconds)
+NAMES = Kind(list[str], normalise=parsing.listed_names)
 SHAPES = Kind(list[str], parsing.parse_shapes, parsing.write_shapes, parsing.listed_shapes)
 
 
@@ -97,6 +98,15 @@ class TuningOptions(TypedDict, total=False):
             "Real inputs: for shapes, checks and precision.",
             "sample.npz",
             schema={"description": "Real inputs, as an .npz file."},
+        ),
+    ]
+    outputs: Annotated[
+        Sequence[str] | None,
+        Option(
+            NAMES,
+            "Cuts the model at this tensor; repeat it for several.",
+            "NAME",
+            flag="output",
         ),
     ]
     dtype: Annotated[str | None, Option(TEXT, "Lowers the precision.", "fp16|bf16")]

@@ -1,4 +1,4 @@
-"""Times and shapes as users write them: on the command line, in a form, or in Python."""
+"""Times, shapes and names as users write them: on the command line, in a form, or in Python."""
 
 import operator
 import re
@@ -55,3 +55,11 @@ def _shapes_of_input(name: str, given: Any) -> list[list[int]]:
         return [[operator.index(extent) for extent in shape] for shape in several]
     except TypeError as error:
         raise InputError(f"the shape of {name!r} must be whole numbers, not {given!r}") from error
+
+
+def listed_names(given: Any) -> list[str]:
+    """In Python, one tensor's name or several. Each counts once."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"outputs must be a list of tensors' names, not {given!r}")
+    return list(dict.fromkeys(names))

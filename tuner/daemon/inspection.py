@@ -9,6 +9,7 @@ from hwparams.gpu import Gpu
 from tuner.compiler.binary import Compiled
 from tuner.daemon.job_options import JobOptions
 from tuner.errors import InputError
+from tuner.frontend.cutting import cut_as_chosen
 from tuner.frontend.onnx_model import bind_variants, fingerprint, open_model
 from tuner.frontend.onnx_sample import fitted, with_sample_shapes
 from tuner.frontend.sample import Sample
@@ -49,10 +50,13 @@ def inspect_job(source: str, name: str, options: JobOptions, sample_file: Path |
 
         require_strategy(options.choices)
     try:
-        model = open_model(source)
-        if sample_file:
-            sample = fitted(Sample.of(sample_file), model)
-            choices = with_sample_shapes(options.choices, sample, model)
+        whole = open_model(source)
+        sample = Sample.of(sample_file) if sample_file else None
+        model, choices, sample = cut_as_chosen(whole, options.choices, sample)
+        options = replace(options, choices=choices)
+        if sample:
+            sample = fitted(sample, model)
+            choices = with_sample_shapes(choices, sample, model)
             options = replace(options, choices=choices, sample_sha256=sample.sha256)
     except InputError as error:
         message = str(error).replace(source, name)
@@ -60,7 +64,7 @@ def inspect_job(source: str, name: str, options: JobOptions, sample_file: Path |
             message = message.replace(str(sample_file), "the sample")
         raise InputError(message) from error
     bind_variants(model, options.choices.variants, note=lambda _: None)
-    return Inspected(fingerprint(model), options)
+    return Inspected(fingerprint(whole), options)
 
 
 def describe_kernels(stored: bytes, gpu: Gpu) -> list[KernelReport]:

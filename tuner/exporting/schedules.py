@@ -15,7 +15,8 @@ from tuner.frontend.kept import Kept
 
 FORMAT = 1
 _CHOICES = "shapes", "dtype", "max_threads"
-"""Those that the file keeps, besides the GPU."""
+"""Those that the file always keeps, besides the GPU."""
+_IF_ANY = "outputs", "kept_in_fp32"
 _DAMAGE = OSError, ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError
 
 
@@ -30,8 +31,7 @@ def schedules_json(run: Run, winners: dict[str, Trial]) -> str:
     ]
     setup = {"arch": run.setup.arch, "gpu": run.setup.gpu["name"], "measured": run.setup.measured}
     options = {name: run.options[name] for name in _CHOICES}
-    if kept := run.options.get("kept_in_fp32"):
-        options["kept_in_fp32"] = kept
+    options |= {name: run.options[name] for name in _IF_ANY if run.options.get(name)}
     head = json.dumps({"format": FORMAT, **setup, "compiler": run.setup.compiler, **options})
     # A line a task, which makes a readable diff.
     return head[:-1] + ', "tasks": [\n' + ",\n".join(map(json.dumps, tasks)) + "\n]}\n"
@@ -57,7 +57,7 @@ class Schedules:
         then = self.choices
         if given.target is None and given.device is None:
             given = replace(given, target=then.target, device=then.device)
-        left_open = [name for name in _CHOICES if not getattr(given, name)]
+        left_open = [name for name in (*_CHOICES, "outputs") if not getattr(given, name)]
         return replace(given, **{name: getattr(then, name) for name in left_open})
 
 
@@ -80,6 +80,7 @@ def read_schedules(path: Path) -> Schedules:
             target=data["gpu"] if not data["measured"] and data["gpu"] in PRODUCTS else None,
             device="cuda" if data["arch"].startswith("sm_") else None,
             shapes={name: [list(map(int, shape)) for shape in given] for name, given in shapes},
+            outputs=list(map(str, data.get("outputs", []))),
             dtype=data.get("dtype"),
             max_threads=int(data.get("max_threads") or 0) or None,
         )

@@ -50,6 +50,15 @@ def sign(site: Site) -> None:
     site.finish(site.emit("Where", site.emit("Greater", x, zero), _like_input(site, 1), rest))
 
 
+def is_infinite(site: Site) -> None:
+    x, ends = site.input(0), {"detect_negative": -np.inf, "detect_positive": np.inf}
+    found = site.emit("Expand", np.False_, _result_shape(site))
+    for attribute, end in ends.items():
+        if site.attributes.get(attribute, 1):
+            found = site.emit("Or", found, site.emit("Equal", x, np.float32(end)))
+    site.finish(found)
+
+
 def leaky_relu(site: Site) -> None:
     """PRelu too, whose slope is its second input."""
     x, zero = site.input(0), _like_input(site, 0)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from onnx import helper
 
 from tuner.errors import InputError
+from tuner.frontend.nodes import names_read_by
 from tuner.frontend.source import Source
 
 
@@ -14,11 +15,11 @@ def _beginning(source: Source, count: int) -> Source:
     """Its first nodes. The outputs are what those make from the inputs for later use."""
     model, graph = source.model, source.model.graph
     varying = set(source.inputs)
-    needed = {name for node in graph.node[count:] for name in node.input if name}
+    needed = {name for node in graph.node[count:] for name in names_read_by(node)}
     needed |= {value.name for value in graph.output}
     outputs = []
     for node in graph.node[:count]:
-        if varying.intersection(node.input):
+        if varying.intersection(names_read_by(node)):
             varying.update(node.output)
             outputs += [helper.make_empty_tensor_value_info(n) for n in node.output if n in needed]
     part = helper.make_graph(graph.node[:count], "part", graph.input, outputs, graph.initializer)

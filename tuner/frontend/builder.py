@@ -115,10 +115,17 @@ class GraphBuilder:
     def concatenate(self, tensors: Sequence[Tensor], axis: int) -> Tensor:
         return fold_constant(concatenation(tensors, axis % len(tensors[0].shape)))
 
-    def label(self, tensor: Tensor, name: str, layer: str, dtype: str = "float32") -> None:
+    def label(
+        self,
+        tensor: Tensor,
+        name: str,
+        layer: str,
+        dtype: str = "float32",
+        keeps_fp32: bool = False,
+    ) -> None:
         """Says what the user's model calls the tensor, and its layer, and which type it has there.
         That goes for all that was made on the way to it since the last label, too."""
-        origin, pending = Origin(name, layer, dtype, dtype), [tensor]
+        origin, pending = Origin(name, layer, dtype, dtype, keeps_fp32), [tensor]
         while pending:
             if (tensor := pending.pop()).origin is None:
                 tensor.origin = origin

@@ -45,6 +45,7 @@ def _tokens(random: np.random.Generator, check: IndexCheck, size: int, turn: int
     """As in text, most are from the start of the table. The special tokens are there too, or at its
     end, and on those some models give values hundreds of times their usual ones."""
     values = ((check.high + 2) ** random.random(size)).astype(np.int64) - 1
+    values = values.clip(check.low)
     special = np.clip([1, check.high, 2, 3, 0, check.low], check.low, check.high)
     count = min(len(special), ceil_div(size, 2))
     values[random.choice(size, count, replace=False)] = np.roll(special, -turn * count)[:count]

@@ -1,17 +1,29 @@
 """Operators that TVM's importer lacks or gets wrong, written out in ones that it gets right."""
 
-import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 from onnx import helper, inliner
 
-from strategies.tasks.index import dense_strides
-from tuner.frontend import arithmetic, normalisations, pooling
+from tuner.frontend import (
+    arithmetic,
+    attention_operators,
+    lookups,
+    normalisations,
+    pooling,
+    ranking,
+    rotary,
+    runtime_fusions,
+    scatters,
+)
 from tuner.frontend.arithmetic import is_on_floats, is_on_integers
+from tuner.frontend.einsum import einsum
+from tuner.frontend.grid_sample import grid_sample
+from tuner.frontend.nodes import operator_of
+from tuner.frontend.recurrent import recurrent
 from tuner.frontend.resize import resize
-from tuner.frontend.site import Site, along
+from tuner.frontend.running_sums import cumulative_sum
+from tuner.frontend.site import Site
 
 Expansion = Callable[[Site], None]
 
@@ -32,7 +44,7 @@ def _as_defined(site: Site) -> None:
     for part in body:
         for listed in (part.input, part.output):
             listed[:] = [names.setdefault(name, site.fresh_name()) for name in listed]
-        site.add(part)
+        site.graph.add(part)
 
 
 def _additions(site: Site) -> None:
@@ -59,40 +71,6 @@ def _concat(site: Site) -> None:
 def _axes_as_a_vector(site: Site) -> None:
     axes = site.emit("Reshape", site.input(1), [-1])
     site.emit(site.node.op_type, site.input(0), axes, out=site.node.output[0], **site.attributes)
-
-
-def _from_the_start(site: Site, indices: str, extent: int) -> str:
-    indices = site.cast(indices, np.int64)
-    wrapped = site.emit("Add", indices, np.int64(extent))
-    return site.emit("Where", site.emit("Less", indices, np.int64(0)), wrapped, indices)
-
-
-def _gather_elements(site: Site) -> None:
-    data, indices = site.node.input
-    shape, axis = site.shape(data), site.attributes.get("axis", 0)
-    strides, rank = dense_strides(shape), len(shape)
-    places = site.emit("Mul", _from_the_start(site, indices, shape[axis]), np.int64(strides[axis]))
-    for other, extent in enumerate(site.shape(indices)):
-        if other != axis % rank:
-            places = site.emit(
-                "Add", places, along(other, rank, np.arange(extent) * strides[other])
-            )
-    site.emit("Gather", site.emit("Reshape", data, [-1]), places, out=site.node.output[0])
-
-
-def _gather_slices(site: Site) -> None:
-    data, indices = site.node.input
-    shape, (*outer, depth) = site.shape(data), site.shape(indices)
-    batch = site.attributes.get("batch_dims", 0)
-    places: Any = np.arange(math.prod(shape[:batch])).reshape(
-        shape[:batch] + [1] * (len(outer) - batch)
-    )
-    for position, extent in enumerate(shape[batch : batch + depth]):
-        coordinate = site.emit("Gather", indices, np.int64(position), axis=len(outer))
-        places = site.emit("Mul", places, np.int64(extent))
-        places = site.emit("Add", places, _from_the_start(site, coordinate, extent))
-    slices = site.emit("Reshape", data, [-1, *shape[batch + depth :]])
-    site.emit("Gather", slices, places, out=site.node.output[0])
 
 
 def _slice_by_inputs(site: Site) -> None:
@@ -189,6 +167,8 @@ def _for_arithmetic(site: Site) -> Expansion | None:
             return _additions
         case "Add" | "Sub" | "Mul" | "Div" if arithmetic.has_scalar_zero(site):
             return arithmetic.with_zero_as_a_vector
+        case "Mod" if is_on_floats(site):
+            raise site.refusal("floats")
         case "Sign":
             return arithmetic.sign
         case "LeakyRelu" if site.attributes.get("alpha") == 0:
@@ -246,8 +226,6 @@ def _for_reductions(site: Site) -> Expansion | None:
             return normalisations.group_norm
         case "MeanVarianceNormalization":
             return normalisations.mean_variance_norm
-        case "RMSNormalization":
-            return normalisations.root_mean_square_norm
     return None
 
 
@@ -258,10 +236,6 @@ def _for_moves(site: Site) -> Expansion | None:
             return resize
         case "Squeeze" | "Unsqueeze" if site.rank(site.input(1)) == 0:
             return _axes_as_a_vector
-        case "GatherElements":
-            return _gather_elements
-        case "GatherND":
-            return _gather_slices
         case "Dropout":
             return _dropout
         case "Concat" if any(site.is_empty(name) for name in node.input):
@@ -282,6 +256,46 @@ def _for_moves(site: Site) -> Expansion | None:
     return None
 
 
+_IN_EVERY_FORM: dict[str, Expansion] = {
+    "ArgMax": ranking.arg_extreme,
+    "ArgMin": ranking.arg_extreme,
+    "Attention": attention_operators.attention,
+    "CumSum": cumulative_sum,
+    "Einsum": einsum,
+    "GRU": recurrent,
+    "GatherElements": lookups.gather_elements,
+    "GatherND": lookups.gather_slices,
+    "GridSample": grid_sample,
+    "IsInf": arithmetic.is_infinite,
+    "LSTM": recurrent,
+    "OneHot": lookups.one_hot,
+    "RMSNormalization": normalisations.root_mean_square_norm,
+    "RNN": recurrent,
+    "RotaryEmbedding": rotary.rotary_embedding,
+    "Scatter": scatters.scatter_elements,
+    "ScatterElements": scatters.scatter_elements,
+    "ScatterND": scatters.scatter_slices,
+    "SimplifiedLayerNormalization": normalisations.root_mean_square_norm,
+    "TensorScatter": scatters.tensor_scatter,
+    "TopK": ranking.top_k,
+    "com.microsoft.Attention": attention_operators.projecting_attention,
+    "com.microsoft.BiasGelu": runtime_fusions.gelu,
+    "com.microsoft.EmbedLayerNormalization": runtime_fusions.embedding_norm,
+    "com.microsoft.FastGelu": runtime_fusions.gelu,
+    "com.microsoft.FusedConv": runtime_fusions.with_activation,
+    "com.microsoft.FusedGemm": runtime_fusions.with_activation,
+    "com.microsoft.FusedMatMul": runtime_fusions.fused_matmul,
+    "com.microsoft.Gelu": runtime_fusions.gelu,
+    "com.microsoft.GroupQueryAttention": attention_operators.group_query_attention,
+    "com.microsoft.MultiHeadAttention": attention_operators.multi_head_attention,
+    "com.microsoft.QuickGelu": runtime_fusions.quick_gelu,
+    "com.microsoft.RotaryEmbedding": rotary.runtime_rotary_embedding,
+    "com.microsoft.SkipLayerNormalization": runtime_fusions.skip_norm,
+    "com.microsoft.SkipSimplifiedLayerNormalization": runtime_fusions.skip_norm,
+}
+
+
 def expansion_for(site: Site) -> Expansion | None:
     """None for a node that the importer can take as it is."""
-    return _for_arithmetic(site) or _for_reductions(site) or _for_moves(site)
+    always = _IN_EVERY_FORM.get(operator_of(site.node))
+    return always or _for_arithmetic(site) or _for_reductions(site) or _for_moves(site)

@@ -40,6 +40,8 @@ class Origin:
     """The float type that the file gives the result."""
     product_dtype: str
     """The one that it gives the step's convolution or matmul."""
+    keeps_fp32: bool = False
+    """Whether it belongs to an operator that no rounding may enter, such as a ranking."""
 
     @property
     def result(self) -> str:

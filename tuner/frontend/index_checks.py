@@ -1,6 +1,8 @@
 """Finds the indices that a call may get wrong. As in ONNX Runtime, such a call is an error."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,8 +11,8 @@ from onnx import helper
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
 from tuner.frontend.graph import IndexCheck
+from tuner.frontend.nodes import label_of
 from tuner.frontend.site import Site
-from tuner.frontend.source import label_of
 
 _GATHERS = "Gather", "GatherElements", "GatherND"
 _RESHAPES = "Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"
@@ -25,13 +27,13 @@ def _extents(site: Site) -> list[int]:
     return shape[site.attributes.get("batch_dims", 0) :][: site.shape(site.input(1))[-1]]
 
 
-def _flag(site: Site, extents: Array) -> str:
+def _flag(site: Site, position: int, low: Array, high: Array) -> str:
     """A new tensor that holds 1 if any index is outside, else 0."""
+    indices = site.input(position)
     # Under names of its own, since the node itself may be written out too.
-    named = helper.make_node("", site.node.input, [f"{site.node.output[0]}\0check"])
-    site = Site(named, site.opset, site.types, {}, site.add)
-    indices = site.emit("Reshape", site.cast(site.input(1), np.int64), [-1, extents.size])
-    is_low, is_high = site.emit("Less", indices, -extents), site.emit("Less", extents - 1, indices)
+    site = Site(helper.make_node("", [], [f"{site.fresh_name()}\0check"]), site.graph)
+    indices = site.emit("Reshape", site.cast(indices, np.int64), [-1, high.size])
+    is_low, is_high = site.emit("Less", indices, low), site.emit("Less", high, indices)
     # Floats reduce in registers, where integers would go through LDS.
     is_outside = site.cast(site.emit("Or", is_low, is_high), np.float32)
     return site.cast(site.emit("ReduceMax", is_outside), np.int32)
@@ -69,21 +71,32 @@ class IndexChecks:
 
     def see(self, site: Site) -> None:
         self._follow(site)
-        indices = site.input(1)
-        if site.node.op_type not in _GATHERS or site.rank(site.input(0)) is None:
-            return
+        if site.node.op_type in _GATHERS and site.rank(site.input(0)) is not None:
+            extents = np.array(_extents(site))
+            self.require(site, 1, -extents, extents - 1)
+
+    def _limit_input(self, check: IndexCheck) -> None:
+        """One check serves all uses of an input, and is named after the shortest table."""
+        both = self._found.get(check.buffer, check), check
+        low, high = max(each.low for each in both), min(each.high for each in both)
+        shortest = min(both, key=lambda each: each.extent)
+        self._found[check.buffer] = replace(shortest, low=low, high=high)
+
+    def require(self, site: Site, position: int, low: Any, high: Any) -> None:
+        """That an input of the node lies in low..high, both included."""
+        indices, layer = site.input(position), label_of(site.node)
         if site.is_empty(indices):
             return
-        extents, layer = np.array(_extents(site)), label_of(site.node)
-        extent = int(extents.min())
+        low, high = np.atleast_1d(low), np.atleast_1d(high)
+        extent = int(high.min()) + 1
         if (values := self._constant(indices)) is not None:
             values = np.atleast_1d(values)
-            if (outside := values[(values < -extents) | (values >= extents)]).size:
+            if (outside := values[(values < low) | (values > high)]).size:
                 raise InputError(f"{layer} has the index {outside.flat[0]}, outside its table")
-        elif indices in self._same_as and extent == extents.max():
+        elif indices in self._same_as and high.min() == high.max():
             name = self._same_as[indices]
-            check = IndexCheck(name, -extent, extent - 1, (name,), layer, extent)
-            self._found[name] = min(self._found.get(name, check), check, key=lambda c: c.extent)
-        elif (key := (indices, *extents.tolist())) not in self._found:
+            self._limit_input(IndexCheck(name, int(low[0]), extent - 1, (name,), layer, extent))
+        elif (key := (indices, *low.tolist(), *high.tolist())) not in self._found:
             sources = tuple(sorted(self._sources.get(indices, ())))
-            self._found[key] = IndexCheck(_flag(site, extents), 0, 0, sources, layer, extent)
+            flag = _flag(site, position, low, high)
+            self._found[key] = IndexCheck(flag, 0, 0, sources, layer, extent)

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from pathlib import Path
 
+import onnx
+
 from hwparams.gpu import Gpu
 from tuner.choices import Choices
 from tuner.errors import InputError
+from tuner.frontend.cutting import cut_as_chosen
 from tuner.frontend.example import failed_index_check
 from tuner.frontend.graph import Graph
 from tuner.frontend.interface import Checked, Findings, Model, Note
@@ -21,6 +24,12 @@ from tuner.frontend.verification import Verifier
 
 def _lowered(imported: list[Graph], choices: Choices, findings: Findings) -> list[Graph]:
     return [lowered(graph, choices.precision, findings.kept_in_fp32) for graph in imported]
+
+
+def _imported(model: onnx.ModelProto, choices: Choices, note: Note) -> tuple[Source, list[Graph]]:
+    variants = bind_variants(model, choices.variants, note)
+    source = source_of(model)
+    return source, [build_graph(source, shapes) for shapes in variants]
 
 
 def _check_sample(verifier: Verifier, imported: list[Graph], sample: Sample) -> None:
@@ -45,19 +54,15 @@ class OnnxModel(Model):
     def name_in_log(self) -> str:
         return self.name
 
-    def _imported(self, choices: Choices, note: Note) -> tuple[Source, list[Graph]]:
-        variants = bind_variants(self._proto, choices.variants, note)
-        source = source_of(self._proto)
-        return source, [build_graph(source, shapes) for shapes in variants]
-
     def checked(
         self, choices: Choices, known: Findings, sample: Sample | None, gpu: Gpu, note: Note
     ) -> Checked:
+        model, choices, sample = cut_as_chosen(self._proto, choices, sample)
         if sample:
-            sample = fitted(sample, self._proto)
-            choices = with_sample_shapes(choices, sample, self._proto)
+            sample = fitted(sample, model)
+            choices = with_sample_shapes(choices, sample, model)
             known = replace(known, sample_sha256=sample.sha256)
-        source, imported = self._imported(choices, note)
+        source, imported = _imported(model, choices, note)
         require_room(_lowered(imported, choices, known), gpu)  # before the checks run it
         verifier = Verifier(
             source, choices.precision, known.kept_in_fp32, note, gpu.arch.matrix_flushes_subnormals
@@ -70,5 +75,6 @@ class OnnxModel(Model):
         return Checked(_lowered(imported, choices, findings), choices, findings)
 
     def unchecked(self, choices: Choices, findings: Findings) -> list[Graph]:
-        _, imported = self._imported(choices, note=lambda _: None)
+        model, choices, _ = cut_as_chosen(self._proto, choices, None)
+        _, imported = _imported(model, choices, note=lambda _: None)
         return _lowered(imported, choices, findings)

@@ -1,7 +1,7 @@
 """Opens an ONNX model, and says what is wrong with it before any work starts."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,14 @@ from hwparams.dtypes import DTYPES
 from tuner.errors import InputError
 from tuner.frontend.builtin import BUILTIN_MODELS
 from tuner.frontend.limits import MAX_FILE_BYTES, require_within_limits
-from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
+from tuner.frontend.nodes import STANDARD_DOMAINS, graphs_in, with_inner_nodes
+from tuner.frontend.refusals import refuse_unsupported_operators
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
 MIN_OPSET = 7
 
 
 def opset_of(model: onnx.ModelProto) -> int:
-    return max((o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS), default=0)
+    return max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
 
 
 def attributes_of(node: onnx.NodeProto) -> dict[str, Any]:
@@ -55,8 +55,11 @@ def read_graph(source: str) -> onnx.ModelProto:
 def weight_files(model: onnx.ModelProto, source: str) -> dict[str, Path]:
     """The files that the model's external weights are in, by the names that it gives them."""
     folder, files = Path(source).parent.resolve(), {}
-    nodes = (*model.graph.node, *(node for function in model.functions for node in function.node))
-    for tensor in (*model.graph.initializer, *(a.t for node in nodes for a in node.attribute)):
+    outer = (*model.graph.node, *(node for function in model.functions for node in function.node))
+    nodes = list(with_inner_nodes(outer))
+    graphs = [model.graph, *(graph for node in nodes for graph in graphs_in(node))]
+    tensors = [tensor for graph in graphs for tensor in graph.initializer]
+    for tensor in (*tensors, *(a.t for node in nodes for a in node.attribute)):
         for name in (entry.value for entry in tensor.external_data if entry.key == "location"):
             if "\0" in name or not (folder / name).resolve().is_relative_to(folder):
                 raise InputError(f"{source} names a weight file outside its own folder: {name}")
@@ -92,18 +95,6 @@ def fingerprint(model: onnx.ModelProto) -> str:
     return digest.hexdigest()
 
 
-def _unsupported(graph: onnx.GraphProto) -> Iterator[str]:
-    if graph.sparse_initializer:
-        yield "sparse weights"
-    for node in graph.node:
-        if node.domain not in _STANDARD_DOMAINS:
-            yield f"{node.domain}.{node.op_type}"
-        elif node.op_type not in SUPPORTED_OPERATORS and node.op_type not in ONLY_ON_CONSTANTS:
-            yield node.op_type
-        elif any(attribute.HasField("sparse_tensor") for attribute in node.attribute):
-            yield f"{node.op_type} with a sparse value"
-
-
 def dtype_of(value: onnx.ValueInfoProto) -> str:
     code = value.type.tensor_type.elem_type
     is_known = code in onnx.helper.get_all_tensor_dtypes()
@@ -111,14 +102,13 @@ def dtype_of(value: onnx.ValueInfoProto) -> str:
 
 
 def refuse_unsupported(model: onnx.ModelProto) -> None:
-    unsupported = set(_unsupported(model.graph))
-    if unsupported:
-        quantised = any(mark in name for name in unsupported for mark in ("Quant", "QL", "Integer"))
-        reason = "quantised (int8) models are not supported; " if quantised else ""
-        raise InputError(f"{reason}unsupported operators: {', '.join(sorted(unsupported))}")
+    if model.graph.sparse_initializer:
+        raise InputError("sparse weights are not supported")
+    refuse_unsupported_operators(model.graph)
     if opset_of(model) < MIN_OPSET:
         raise InputError(f"opset {opset_of(model)} is too old: convert to {MIN_OPSET} or later")
-    for value in (*model.graph.input, *model.graph.output):
+    # An output may leave its type open, as those of a cut do.
+    for value in (*model.graph.input, *(v for v in model.graph.output if v.HasField("type"))):
         if (dtype := dtype_of(value)) not in DTYPES:
             raise InputError(f"{value.name!r} is {dtype}; supported: {', '.join(DTYPES)}")
 

@@ -71,7 +71,7 @@ class _Lowering:
         self.wide |= {buffer for buffer, uses in graph.uses.of_buffers.items() if _needs_fp32(uses)}
         self.wide_products: set[Step] = set()
         for step in graph.steps:
-            if step.origin.tensor in kept.tensors:
+            if step.origin.keeps_fp32 or step.origin.tensor in kept.tensors:
                 self.wide.update(step.outputs)
             if step.origin.tensor in kept.products or _needs_fp32(graph.uses.of_products[step]):
                 self.wide_products.add(step)

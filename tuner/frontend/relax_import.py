@@ -25,8 +25,9 @@ from tuner.frontend.contractions import (
 from tuner.frontend.graph import Graph
 from tuner.frontend.loop_nests import UnsupportedError, checked_dtype, read_operator
 from tuner.frontend.onnx_model import opset_of
+from tuner.frontend.site import STORED
 from tuner.frontend.source import Source
-from tuner.frontend.tensors import Tensor
+from tuner.frontend.tensors import Storage, Tensor
 
 _CONTRACTIONS = (
     "relax.matmul",
@@ -168,12 +169,16 @@ def import_model(
     walker, main = _Walker(module), module["main"]
     builder = walker.builder
 
-    def label(value: Any, name: str) -> None:
-        name = name.partition("\0")[0]
+    stored = {name for name in tensor_names.values() if name.endswith(STORED)}
+    unrounded = {name.partition("\0")[0] for name in stored}
+
+    def label(value: Any, full_name: str) -> None:
+        name = full_name.partition("\0")[0]
+        layer, dtype = layers.get(name, "a copy"), source.narrow.get(name, "float32")
         for tensor in value if isinstance(value, list) else [value]:
-            builder.label(
-                tensor, name, layers.get(name, "a copy"), source.narrow.get(name, "float32")
-            )
+            builder.label(tensor, name, layer, dtype, keeps_fp32=name in unrounded)
+            if full_name in stored and not tensor.is_seen_through:
+                tensor.storage = Storage.IN_MEMORY
 
     for (name, shape), parameter in zip(shapes.items(), main.params, strict=True):
         if name in weights:

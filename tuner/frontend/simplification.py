@@ -5,6 +5,7 @@ import math
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import onnx
@@ -13,18 +14,28 @@ from onnx.reference import ReferenceEvaluator
 
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
+from tuner.frontend.branches import chosen_branch
+from tuner.frontend.doubles import Doubles
 from tuner.frontend.expansions import expansion_for
 from tuner.frontend.graph import IndexCheck
 from tuner.frontend.index_checks import IndexChecks
 from tuner.frontend.limits import require_size
+from tuner.frontend.nodes import names_read_by, operator_of
 from tuner.frontend.onnx_model import opset_of
-from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS, WRONG_IN_THE_REFERENCE
-from tuner.frontend.site import Site, static_shape
+from tuner.frontend.operators import (
+    ALWAYS_FOLDED,
+    RUNTIME_OPERATORS,
+    SUPPORTED_OPERATORS,
+    is_foldable,
+)
+from tuner.frontend.refusals import Refusals
+from tuner.frontend.site import Site, UnsupportedFormError, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
 Constants = dict[str, onnx.TensorProto | Array]
 Shape = list[int] | None
 """None if it cannot be told ahead."""
+_LAST_OUTPUTS_ARE_OPTIONAL = "Dropout", "LayerNormalization", "MaxPool"
 
 
 def _is_small(shape: Sequence[int] | None) -> bool:
@@ -48,9 +59,13 @@ class _Simplifier:
                 self.add(helper.make_tensor(name, code, shapes[name], []))
         for tensor in graph.initializer:
             self.add(tensor)
-        self.used = {name for node in graph.node for name in node.input}
+        self.used = {name for node in graph.node for name in names_read_by(node)}
         self.used |= {value.name for value in graph.output}
         self.index_checks = IndexChecks(source.inputs, self.value)
+        self.doubles = Doubles()
+
+    def check_indices(self, site: Site, position: int, low: Any, high: Any) -> None:
+        self.index_checks.require(site, position, low, high)
 
     def _is_constant(self, name: str) -> bool:
         return name in self.constants or name in self.unfolded
@@ -76,9 +91,9 @@ class _Simplifier:
         return values[name]
 
     def _evaluated(self, node: onnx.NodeProto, values: Mapping[str, Array]) -> list[Array]:
-        if node.op_type in WRONG_IN_THE_REFERENCE:
+        if not is_foldable(node):
             return []
-        operands = {name: values[name] for name in node.input if name}
+        operands = {name: values[name] for name in names_read_by(node)}
         # As a graph, since a lone node is taken to be of the latest opset.
         graph = helper.make_graph([node], "", [], [])
         graph.input.extend(map(helper.make_empty_tensor_value_info, operands))
@@ -87,6 +102,8 @@ class _Simplifier:
             with warnings.catch_warnings(action="ignore"):
                 results = ReferenceEvaluator(graph, opsets={"": self.opset}).run(None, operands)
         except Exception:  # Its exceptions share no base class.
+            return []
+        if not all(isinstance(result, np.ndarray | np.generic) for result in results):
             return []
         # It widens some integers.
         site = self._site(node)
@@ -98,6 +115,8 @@ class _Simplifier:
     def _infer(self, node: onnx.NodeProto, inputs: list[str]) -> list[Shape]:
         """Notes the outputs' types, and gives their shapes. What goes wrong here is left to the
         importer, which names the operator."""
+        if operator_of(node) in RUNTIME_OPERATORS:
+            return [None] * len(node.output)
         failures = onnx.shape_inference.InferenceError, onnx.checker.ValidationError
         # What is written out may use an operator that is younger than the model.
         for opset in (self.opset, onnx.defs.onnx_opset_version()):
@@ -121,8 +140,11 @@ class _Simplifier:
         if node.op_type in ("Shape", "Size") and inputs:
             shape = static_shape(self.types.get(inputs[0]))
             return None if shape is None else {inputs[0]: np.broadcast_to(0, shape)}
-        is_wanted = stays_small or not inputs or node.op_type in ONLY_ON_CONSTANTS
-        if not is_wanted or not all(map(self._is_constant, inputs)):
+        is_beyond_kernels = operator_of(node) not in SUPPORTED_OPERATORS or any(
+            self._site(node).has_foreign_type(name) for name in (*inputs, *node.output)
+        )
+        is_wanted = stays_small or not inputs or is_beyond_kernels or node.op_type in ALWAYS_FOLDED
+        if not is_wanted or not is_foldable(node) or not all(map(self._is_constant, inputs)):
             return None
         values = {name: value for name in inputs if (value := self.value(name)) is not None}
         return values if values.keys() == set(inputs) else None
@@ -136,7 +158,7 @@ class _Simplifier:
         return [] if operands is None else self._evaluated(node, operands)
 
     def _site(self, node: onnx.NodeProto) -> Site:
-        return Site(node, self.opset, self.types, self.small, self.add)
+        return Site(node, self)
 
     def add(self, part: onnx.NodeProto | onnx.TensorProto) -> None:
         if isinstance(part, onnx.TensorProto):
@@ -145,31 +167,45 @@ class _Simplifier:
             if _is_small(part.dims):
                 self.small[part.name] = part
             return
-        inputs = [name for name in part.input if name]
+        inputs = names_read_by(part)
         shapes = self._infer(part, inputs)
         site = self._site(part)
         if arrays := self._folded(part, inputs, shapes):
             for array, name in zip(arrays, part.output, strict=False):
                 self.add(numpy_helper.from_array(array, name))
+        elif in_fp32 := self.doubles.in_fp32(site):
+            self.add(in_fp32)
+        elif operator_of(part) not in SUPPORTED_OPERATORS:
+            raise UnsupportedFormError(operator_of(part))
         elif expansion := expansion_for(site):
             expansion(site)
-        elif part.op_type in SUPPORTED_OPERATORS:
+        else:
             self.nodes.append(part)
             if all(map(self._is_constant, inputs)):
                 self.unfolded |= dict.fromkeys(part.output, part)
-        else:
-            where = " on anything but constants" if part.op_type in ONLY_ON_CONSTANTS else ""
-            raise InputError(f"unsupported operator: {part.op_type}{where}")
+
+    def _add_branch(self, site: Site) -> None:
+        branch = chosen_branch(site)
+        self.used |= {name for node in branch.node for name in names_read_by(node)}
+        for tensor in branch.initializer:
+            self.add(tensor)
+        for node in branch.node:
+            self.add_original(node)
 
     def add_original(self, original: onnx.NodeProto) -> None:
         node = onnx.NodeProto()
         node.CopyFrom(original)
-        if node.op_type in ("Dropout", "LayerNormalization", "MaxPool"):
+        if node.op_type in _LAST_OUTPUTS_ARE_OPTIONAL:
             while len(node.output) > 1 and node.output[-1] not in self.used:
                 node.output.pop()
+        elif operator_of(node) in RUNTIME_OPERATORS:
+            node.output[1:] = [name if name in self.used else "" for name in node.output[1:]]
         try:
-            self.index_checks.see(self._site(node))
-            self.add(node)
+            if operator_of(node) == "If":
+                self._add_branch(self._site(node))
+            else:
+                self.index_checks.see(self._site(node))
+                self.add(node)
         except InputError:
             raise
         except (ValueError, LookupError, TypeError, ArithmeticError, RuntimeError) as error:
@@ -182,6 +218,12 @@ def simplified(
 ) -> tuple[list[onnx.NodeProto], Constants, list[IndexCheck]]:
     """Copies of the nodes that remain, every constant, and the checks that a call needs."""
     simplifier = _Simplifier(source, shapes)
+    refusals = Refusals(source.model.graph, source.weights)
     for node in source.model.graph.node:
-        simplifier.add_original(node)
+        if refusals.spares(node):
+            try:
+                simplifier.add_original(node)
+            except UnsupportedFormError as error:
+                refusals.add(node, error.form)
+    refusals.raise_if_any()
     return simplifier.nodes, simplifier.constants, simplifier.index_checks.found

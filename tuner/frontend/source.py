@@ -5,9 +5,7 @@ Every float is fp32. The file's 16-bit types are only noted: they say how tensor
 not how they are computed, and so a sum or an angle is not rounded on its way.
 """
 
-import heapq
 import math
-from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,18 +16,22 @@ from onnx import TensorProto, helper, numpy_helper
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
+from tuner.frontend.nodes import (
+    STANDARD_DOMAINS,
+    graphs_in,
+    in_running_order,
+    label_of,
+    operator_of,
+    with_inner_nodes,
+)
 from tuner.frontend.onnx_model import attributes_of, dtype_of, inputs_of, opset_of
+from tuner.frontend.operators import RESULTS_OF_ANOTHER_TYPE, RUNTIME_OPERATORS
 
 MAX_SMALL_ELEMENTS = 4096
 """Larger constants are left to the fused kernels, which need no copy of them."""
 _NARROW: dict[int, str] = {TensorProto.FLOAT16: "float16", TensorProto.BFLOAT16: "bfloat16"}
 _FLOATS = {TensorProto.FLOAT, *_NARROW}
 _FIRST_WITH_PLAIN_INITIALIZERS = 4
-
-
-def label_of(node: onnx.NodeProto) -> str:
-    """How a message names it."""
-    return f"{node.op_type} {node.name!r}" if node.name else f"{node.op_type} at {node.output[0]!r}"
 
 
 @dataclass(frozen=True)
@@ -61,39 +63,39 @@ class Source:
         }
 
 
-def _in_running_order(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """Copies of the nodes, in the file's order as far as that can run. Graph editors break it."""
-    given = {"", *(value.name for value in (*graph.input, *graph.initializer))}
-    missing = [set(node.input) - given for node in graph.node]
-    waiting = defaultdict(list)
-    for number, names in enumerate(missing):
-        for name in names:
-            waiting[name].append(number)
-    ready = [number for number, names in enumerate(missing) if not names]
-    nodes = []
-    while ready:
-        nodes.append(node := onnx.NodeProto())
-        node.CopyFrom(graph.node[heapq.heappop(ready)])
-        node.domain = ""
-        for name in node.output:
-            for number in waiting.pop(name, []):
-                missing[number].remove(name)
-                if not missing[number]:
-                    heapq.heappush(ready, number)
-    made = given.union(*(node.output for node in graph.node))
-    if unmade := sorted({*waiting, *(value.name for value in graph.output)} - made):
-        raise InputError(f"the model uses {', '.join(map(repr, unmade))}, which nothing gives")
-    if waiting:
-        raise InputError(f"the model has a cycle, which {min(waiting)!r} depends on")
-    return nodes
+def _narrow_results_of_branch(
+    node: onnx.NodeProto, narrow: Mapping[str, int], opset: int
+) -> dict[str, int]:
+    """Of an If, both of whose branches give the same types."""
+    branch = attributes_of(node).get("then_branch", onnx.GraphProto())
+    inner = dict(narrow) | {
+        t.name: t.data_type for t in branch.initializer if t.data_type in _NARROW
+    }
+    for part in branch.node:
+        inner |= _narrow_results(part, inner, opset)
+    pairs = zip(node.output, branch.output, strict=False)
+    return {name: inner[value.name] for name, value in pairs if value.name in inner}
+
+
+def _narrow_results_without_schema(
+    node: onnx.NodeProto, narrow: Mapping[str, int]
+) -> dict[str, int]:
+    """Of one of ONNX Runtime's operators, whose float inputs share a type."""
+    code = next((narrow[name] for name in node.input if name in narrow), None)
+    others = RESULTS_OF_ANOTHER_TYPE.get(node.op_type, ())
+    return {name: code for n, name in enumerate(node.output) if code and name and n not in others}
 
 
 def _narrow_results(node: onnx.NodeProto, narrow: Mapping[str, int], opset: int) -> dict[str, int]:
     """The 16-bit types of a node's outputs, from those of its inputs."""
+    if node.op_type == "If":
+        return _narrow_results_of_branch(node, narrow, opset)
+    if operator_of(node) in RUNTIME_OPERATORS:
+        return _narrow_results_without_schema(node, narrow)
     code = None
     if node.op_type == "Cast":
         code = attributes_of(node).get("to")
-    elif node.op_type == "ConstantOfShape":
+    elif node.op_type in ("Constant", "ConstantOfShape"):
         code = attributes_of(node).get("value", TensorProto()).data_type
     if code is not None:
         return {node.output[0]: code} if code in _NARROW else {}
@@ -130,6 +132,15 @@ def retype_node(node: onnx.NodeProto, codes: Collection[int], to: int) -> None:
             attribute.i = to
         elif attribute.HasField("t") and attribute.t.data_type in codes:
             attribute.t.CopyFrom(retyped_tensor(attribute.t, codes, to))
+    for graph in graphs_in(node):
+        for inner in graph.node:
+            retype_node(inner, codes, to)
+        for tensor in graph.initializer:
+            if tensor.data_type in codes:
+                tensor.CopyFrom(retyped_tensor(tensor, codes, to))
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            if value.type.tensor_type.elem_type in codes:
+                value.type.tensor_type.elem_type = to
 
 
 def _widened(nodes: list[onnx.NodeProto], narrow: Mapping[str, int]) -> list[onnx.NodeProto]:
@@ -157,11 +168,21 @@ def _declared_wide(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
     return copy
 
 
+def _copy_of(node: onnx.NodeProto) -> onnx.NodeProto:
+    """With the one name for the standard's domain that every tool knows."""
+    copy = onnx.NodeProto()
+    copy.CopyFrom(node)
+    for part in with_inner_nodes([copy]):
+        if part.domain in STANDARD_DOMAINS:
+            part.domain = ""
+    return copy
+
+
 def source_of(model: onnx.ModelProto) -> Source:
     graph, opset = model.graph, opset_of(model)
     constants = {tensor.name: tensor for tensor in graph.initializer}
     nodes = []
-    for node in _in_running_order(graph):
+    for node in map(_copy_of, in_running_order(graph)):
         if node.op_type == "Constant" and node.output and "value" in attributes_of(node):
             constants[node.output[0]] = tensor = attributes_of(node)["value"]
             tensor.name = node.output[0]
@@ -185,9 +206,10 @@ def source_of(model: onnx.ModelProto) -> Source:
         except (ValueError, TypeError) as error:
             raise InputError(f"the weight {name!r} is damaged: {error}") from error
     outputs = list(map(_declared_wide, graph.output))
+    others = [entry for entry in model.opset_import if entry.domain not in STANDARD_DOMAINS]
     light = helper.make_model(
         helper.make_graph(_widened(nodes, narrow), graph.name or "model", inputs, outputs, small),
-        opset_imports=[helper.make_opsetid("", opset)],
+        opset_imports=[helper.make_opsetid("", opset), *others],
         ir_version=max(model.ir_version, _FIRST_WITH_PLAIN_INITIALIZERS),
     )
     return Source(light, weights, {name: _NARROW[code] for name, code in narrow.items()})

@@ -30,6 +30,8 @@ class Storage(Enum):
     """In a reader's kernel or in memory. A view is never computed: reads go through it."""
     OWN_COPY = auto()
     """The same, even if it is a view. That is how a layout is changed."""
+    IN_MEMORY = auto()
+    """Once, so that all its readers see the very same values. It must be no view."""
     IN_EACH_READER = auto()
     """Wherever it is read, even in a contraction's operand. It must have no reduction."""
 
@@ -96,7 +98,8 @@ class Tensor:
     @property
     def must_reach_memory(self) -> bool:
         """An output of the model does, and so does what is placed within another tensor."""
-        return self.name is not None or self.home is not None
+        is_placed = self.name is not None or self.home is not None
+        return is_placed or self.storage is Storage.IN_MEMORY
 
     def position_in_buffer(self, coordinates: Sequence[Index]) -> Index:
         if self.home is None:

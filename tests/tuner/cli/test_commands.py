@@ -35,8 +35,8 @@ def with_input(shape, dtype=None):
         (SERIALISED[: len(SERIALISED) // 2], "truncated"),
         (b"PK\x03\x04 a PyTorch checkpoint", "not an ONNX model"),
         (
-            with_operators("TopK", "Relu", "Det", "my.ops.Relu"),
-            "operators: Det, TopK, my.ops.Relu",
+            with_operators("Unique", "Relu", "Det", "my.ops.Relu"),
+            "operators: Det, Unique, my.ops.Relu",
         ),
         (with_operators("QuantizeLinear", "DequantizeLinear"), "quantised (int8)"),
         (with_input(["batch", "tokens"]), "--shape x=<batch>x<tokens>"),

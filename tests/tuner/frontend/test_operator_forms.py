@@ -166,7 +166,7 @@ def test_group_norm_bears_a_large_mean():
     [
         ("y = ReduceL2(x)", "ReduceL2 with integers"),
         ("y = Pow(x, x)", "Pow with an integer base"),
-        ("d = Cast<to=11>(x)  y = Cast<to=7>(d)", "Cast.*float64"),
+        ("d = Cast<to=11>(x)  y = Cast<to=7>(d)", "Cast with float64 to an integer"),
     ],
 )
 def test_what_cannot_be_right_is_refused_by_name(body, message):

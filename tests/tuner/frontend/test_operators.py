@@ -27,18 +27,24 @@ def assert_imports_right(model):
 def test_onnxs_own_cases_are_right_or_refused_by_name():
     passed = 0
     for case in onnx_cases.cases():
-        if why := onnx_cases.refusal(case):
+        try:
+            graph = verified_graph(case.model)
+        except InputError as error:
+            why = str(error)
             assert case.operator in why or "too old" in why
             # A later ONNX may bring cases that the page has not seen.
             assert case.name in PUBLISHED or f"ONNX {onnx_cases.onnx.__version__}" not in PUBLISHED
         else:
-            assert case.is_met_by(models.graph_of(case.model).evaluate(case.inputs)), case.name
+            assert case.is_met_by(graph.evaluate(case.inputs)), case.name
             passed += 1
-    assert passed > 550
+    assert passed > 800
 
 
 def test_the_page_lists_every_operator():
-    assert set(re.findall(r"\b([A-Z]\w+) \d+(?:,|\n\n)", PUBLISHED)) == SUPPORTED_OPERATORS
+    assert (
+        set(re.findall(r"^\| ((?:com\.microsoft\.)?[A-Z]\w+) \|", PUBLISHED, re.M))
+        == SUPPORTED_OPERATORS
+    )
 
 
 @settings(max_examples=120)
@@ -133,7 +139,7 @@ def test_an_operator_that_would_be_imported_wrongly_is_named(monkeypatch):
     [
         (lambda n, x: n("Resize", x, "", n.input("s", [2])), "Resize with scales that the model"),
         (lambda n, x: n("Reshape", x, n.input("s", [2], "int64")), "operator Reshape"),
-        (lambda n, x: n("CumSum", x, n.constant(0)), "CumSum on anything but constants"),
+        (lambda n, x: n("Mod", x, x, fmod=1), "Mod with floats"),
         (lambda n, x: n("MaxPool", x, ceil_mode=1), "operator MaxPool|the MaxPool"),
     ],
 )
