@@ -7,8 +7,9 @@ from itertools import count
 
 from tvm import tirx
 
+from strategies.kernels.activations import cheaper
 from strategies.kernels.builder import KernelBuilder, Value, pack, unpack, vector_type
-from strategies.kernels.functions import FUNCTIONS, constant, to_integer
+from strategies.kernels.functions import FUNCTIONS, KERNEL_FUNCTIONS, constant, to_integer
 from strategies.tasks.dtypes import count_in, kind_of
 from strategies.tasks.expression import FALSE, TRUE, Const, Load, Lookup, Op, Within
 from strategies.tasks.index import Atom, Axis, Index, as_index, substitute
@@ -103,6 +104,7 @@ class Vectors:
         if isinstance(node, Const):
             return [constant(node.value, node.dtype)]
         if isinstance(node, Op):
+            node = cheaper(node)
             args = [self._values(arg) for arg in node.args]
             width = max(len(arg) for arg in args)
             lanes = zip(*(arg * (width // len(arg)) for arg in args), strict=True)
@@ -119,7 +121,7 @@ class Vectors:
 
     def _apply(self, op: Op, args: Sequence[Value]) -> Value:
         if op.name != "cast":
-            return FUNCTIONS[op.name](*args)
+            return KERNEL_FUNCTIONS[op.name](*args)
         (value,), source = args, op.args[0].kind
         if op.kind == "bool":
             value = FUNCTIONS["ne"](value, tirx.const(0, source))
@@ -137,10 +139,7 @@ class Vectors:
     def _look_up(self, lookup: Lookup) -> Value:
         low, high = (tirx.const(end, "int64") for end in (0, lookup.extent - 1))
         position = tirx.Min(tirx.Max(self._values(lookup.value)[0], low), high)
-        # TVM's simplifier stops at a register. Otherwise it takes seconds over nested lookups.
-        held = self.kernel.registers("position", 1, "int32")
-        held[0] = tirx.Cast("int32", position)
-        return self.kernel.bind(held[0])
+        return self.kernel.bind_opaque(tirx.Cast("int32", position))
 
     def address(self, index: Index) -> Value:
         """An index that all lanes share, which may depend on loaded values."""
