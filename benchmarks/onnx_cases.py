@@ -25,6 +25,7 @@ from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.frontend.onnx_model import opset_of
 from tuner.frontend.operators import RUNTIME_OPERATORS, STANDARD_OPERATORS
+from tuner.frontend.recurrent import MAX_STEPS
 from tuner.frontend.verification import verified_graph
 
 CASES_A_MODEL = 60
@@ -34,7 +35,36 @@ _BOUND_BUT_FIRST = {
     *("CumSum", "OneHot", "TopK", "Trilu", "Unsqueeze", "Upsample"),
 }
 
-_NOTES: dict[str, str] = {}
+_RECURRENT = f"up to {MAX_STEPS} steps; Sigmoid, Tanh, Relu, LeakyRelu and HardSigmoid"
+_SCATTER = "of several updates of one element the last counts; no `mean`"
+_NOTES = {
+    "Attention": "a mask of floats or booleans",
+    "Cast": "[among the supported types, and through float64](models.md#types)",
+    "CumSum": "a fixed axis",
+    "Dropout": "not in training mode",
+    "GRU": _RECURRENT,
+    "GridSample": "floats",
+    "If": "a condition that follows from constants and shapes",
+    "LSTM": _RECURRENT,
+    "Mod": "integers",
+    "Not": "ONNX's cases are of opset 1",
+    "OneHot": "a fixed depth",
+    "Pow": "an integer base needs one fixed whole exponent",
+    "RNN": _RECURRENT,
+    "ScatterElements": _SCATTER,
+    "ScatterND": _SCATTER,
+    "TopK": "a fixed k; always sorted, and ties go to the earlier place",
+    "com.microsoft.Attention": "no rotary embedding, shared buffer or 4-D mask",
+    "com.microsoft.GroupQueryAttention": (
+        "causal; no `position_ids`, sinks, norms, `query_seqlens` or quantised cache"
+    ),
+    "com.microsoft.MultiHeadAttention": "no packed inputs or shared buffer",
+    "com.microsoft.RotaryEmbedding": "no packed batches",
+    "com.microsoft.SkipLayerNormalization": "without its mean and deviation as outputs",
+    "com.microsoft.SkipSimplifiedLayerNormalization": "without its deviation as an output",
+    "SimplifiedLayerNormalization": "without its deviation as an output",
+}
+"""What a reader of the table should know of an operator's forms."""
 
 
 @dataclass(frozen=True)
@@ -135,7 +165,8 @@ def main() -> None:
         f" {onnx.__version__}\nthat use only [supported types](precision.md). Each was tuned"
         f" for `{target}`, exported and run with\n`run --cpu`: {passed.total()} pass,"
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
-        "## Supported\n\n| operator | cases passed | cases refused | note |\n|---|---|---|---|"
+        "Any other operator is taken [on constants](models.md#operators).\n\n"
+        "## ONNX's operators\n\n| operator | cases passed | cases refused | note |\n|---|---|---|---|"
     )
     turned_away = Counter(case.operator for case in everything if case.name in refused)
     for name in sorted(STANDARD_OPERATORS, key=str.lower):
@@ -150,7 +181,9 @@ def main() -> None:
     print("\n## Refused cases\n\n| message | cases |\n|---|---|")
     by_reason = defaultdict(list)
     for name, why in refused.items():
-        by_reason[why.partition(". The nodes")[0]].append(name)
+        by_reason[why.partition(". The nodes")[0].removeprefix("unsupported operators: ")].append(
+            name
+        )
     for why, names in sorted(by_reason.items()):
         print(f"| {why} | {', '.join(names)} |")
 

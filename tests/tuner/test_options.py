@@ -20,6 +20,7 @@ DOCUMENTED = {
     "device": None,
     "shapes": None,
     "inputs": None,
+    "outputs": None,
     "dtype": None,
     "max_threads": None,
     "trials": None,

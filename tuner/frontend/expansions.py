@@ -257,8 +257,6 @@ def _for_moves(site: Site) -> Expansion | None:
 
 
 _IN_EVERY_FORM: dict[str, Expansion] = {
-    "ArgMax": ranking.arg_extreme,
-    "ArgMin": ranking.arg_extreme,
     "Attention": attention_operators.attention,
     "CumSum": cumulative_sum,
     "Einsum": einsum,

@@ -16,6 +16,7 @@ from strategies.tasks.expression import Load, Op, find_in
 from strategies.tasks.reference import Arithmetic, outputs_of, written_part
 from strategies.tasks.task import Task
 from tuner.checking.tipping import has_steps
+from tuner.checking.tolerances import SENSITIVE_SHARE
 from tuner.checking.uses import Use, Uses
 
 
@@ -144,6 +145,8 @@ class Graph:
     outputs: dict[str, Port]
     steps: list[Step]
     index_checks: list[IndexCheck] = field(default_factory=list)
+    has_ranking: bool = False
+    """Whether it has a TopK. Scores that nearly tie may swap, and with them what they index."""
 
     @cached_property
     def origins(self) -> dict[str, list[Origin]]:
@@ -169,6 +172,8 @@ class Graph:
     @cached_property
     def tipped_share(self) -> float:
         """Of its results, how many a rounding error may change by a whole step."""
+        if self.has_ranking:
+            return SENSITIVE_SHARE
         trees = (tree for task in self.tasks for tree in task.body.expressions)
         return TIPPED_SHARE if any(map(has_steps, trees)) else 0
 

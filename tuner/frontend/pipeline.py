@@ -11,6 +11,7 @@ from onnx import helper
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
 from tuner.frontend.graph import Graph, Port
+from tuner.frontend.nodes import with_inner_nodes
 from tuner.frontend.onnx_model import bind_variants
 from tuner.frontend.precision import lowered
 from tuner.frontend.relax_import import UnnamedImportError, import_model
@@ -49,6 +50,7 @@ def _graph(source: Source, shapes: Shapes) -> Graph:
         inputs=inputs,
         outputs={value.name: results[value.name] for value in source.model.graph.output},
         index_checks=[replace(check, buffer=ports[check.buffer].buffer) for check in index_checks],
+        has_ranking=any(n.op_type == "TopK" for n in with_inner_nodes(source.model.graph.node)),
     )
 
 

@@ -1,4 +1,4 @@
-"""ArgMax, ArgMin and TopK. Each moves its axis last, and then looks for the largest keys."""
+"""TopK. It moves its axis last, and then looks for the largest keys."""
 
 import math
 
@@ -17,8 +17,6 @@ _MAX_CANDIDATES = 512
 
 def _as_rows(site: Site, axis: int) -> str:
     before, length, after = around(site.shape(x := site.input(0)), axis)
-    if not length:
-        raise site.fault("its axis is empty")
     moved = site.transpose(site.reshape(x, [before, length, after]), 0, 2, 1)
     return site.reshape(moved, [before * after, length])
 
@@ -31,22 +29,14 @@ def _from_rows(site: Site, rows: str, axis: int) -> str:
     return site.reshape(moved, shape)
 
 
-def _keys(site: Site, rows: str, largest_wins: bool, key_of_nan: float) -> str:
+def _keys(site: Site, rows: str, largest_wins: bool) -> str:
     """They are compared for equality, so floats are computed only once."""
     if site.dtype(rows).kind != "f":
         wide = site.as_int64(rows)
         # Unlike a negation, this cannot overflow.
         return wide if largest_wins else site.emit("Sub", np.int64(-1), wide)
-    signed = rows if largest_wins else site.emit("Neg", rows)
-    return site.stored(site.emit("Where", site.emit("IsNaN", rows), np.float32(key_of_nan), signed))
-
-
-def _place_of_largest(site: Site, keys: str, last_wins: bool = False) -> str:
-    length = site.shape(keys)[1]
-    is_smaller = site.emit("Less", keys, site.reduce("ReduceMax", keys, [1]))
-    losing = np.int64(0 if last_wins else length - 1)
-    places = site.emit("Where", is_smaller, losing, np.arange(length))
-    return site.reduce("ReduceMax" if last_wins else "ReduceMin", places, [1])
+    keys = site.emit("Where", site.emit("IsNaN", rows), np.float32(np.inf), rows)
+    return site.stored(keys if largest_wins else site.emit("Neg", keys))
 
 
 def _places_of_largest(site: Site, keys: str, count: int) -> str:
@@ -54,7 +44,7 @@ def _places_of_largest(site: Site, keys: str, count: int) -> str:
     maxima, so only those groups are put in order."""
     rows, length = site.shape(keys)
     if count == 1:
-        return _place_of_largest(site, keys)
+        return site.emit("ArgMax", keys, axis=1)
     if rows * length**2 <= _FEW_PAIRS or length < 4 * count:
         return first_in_order(site, keys, count)
     group = max(2, min(math.isqrt(length // count), _MAX_CANDIDATES // count))
@@ -65,16 +55,6 @@ def _places_of_largest(site: Site, keys: str, count: int) -> str:
     chosen = site.reshape(_places_of_largest(site, maxima, count), [rows, count, 1])
     members = site.emit("Add", site.emit("Mul", chosen, np.int64(group)), np.arange(group))
     return first_in_order(site, keys, count, among=site.reshape(members, [rows, count * group]))
-
-
-def arg_extreme(site: Site) -> None:
-    """A NaN wins, as it does in ReduceMax and ReduceMin."""
-    shape = site.shape(site.input(0))
-    axis = site.axis(site.attributes.get("axis", 0), len(shape))
-    keys = _keys(site, _as_rows(site, axis), site.node.op_type == "ArgMax", key_of_nan=np.inf)
-    places = _place_of_largest(site, keys, bool(site.attributes.get("select_last_index")))
-    shape[axis : axis + 1] = [1] if site.attributes.get("keepdims", 1) else []
-    site.finish(site.reshape(places, shape))
 
 
 def top_k(site: Site) -> None:
@@ -92,6 +72,6 @@ def top_k(site: Site) -> None:
         return
     largest_wins = bool(site.attributes.get("largest", 1))
     rows = _as_rows(site, axis)
-    keys = _keys(site, rows, largest_wins, key_of_nan=np.inf if largest_wins else -np.inf)
+    keys = _keys(site, rows, largest_wins)
     places = _places_of_largest(site, keys, count)
     site.finish(_from_rows(site, take(site, rows, places), axis), _from_rows(site, places, axis))

@@ -153,7 +153,8 @@ class Site:
     def stored(self, x: str) -> str:
         """The same values, computed once and put in memory. No float that this node stores is then
         rounded to 16 bits. `x` has at least one axis."""
-        return self.emit("Mul", x, np.ones(1, self.dtype(x)), out=self.fresh_name() + STORED)
+        # Adding -0 changes no number, not even -0.
+        return self.emit("Add", x, -np.zeros(1, self.dtype(x)), out=self.fresh_name() + STORED)
 
     def literal(self, value: Any) -> str:
         self.graph.add(numpy_helper.from_array(np.asarray(value), name := self.fresh_name()))

@@ -144,7 +144,7 @@ class Verifier:
         mended: list[Loss] = []
         for is_last_resort in (False, True):
             if is_last_resort and sample is None:
-                outliers = CHAOTIC_SHARE
+                outliers = max(outliers, CHAOTIC_SHARE)
             done = mended
             for worst in _worst_first([x for x in losses if x.is_last_resort == is_last_resort]):
                 if not yardstick.objection(outputs, tolerance, outliers):

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 
+import onnx
+
 from gfxtune_runtime.bundle import Bundle
 from gfxtune_runtime.comparison import model_mismatch
 from gfxtune_runtime.devices import AttachedGpu
@@ -14,6 +16,7 @@ from strategies.tasks.dtypes import Array
 from tuner.benching.latency import PeerTime
 from tuner.checking.tolerances import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE
 from tuner.errors import GfxtuneError, InputError, TrialError
+from tuner.frontend.cutting import cut_at
 from tuner.frontend.onnx_model import fingerprint, open_model
 from tuner.job.report import reading_log
 from tuner.workers import Pool
@@ -36,6 +39,12 @@ class Job:
     """What the inputs should give."""
     tolerance: float
     """Of the bundle's self-check."""
+
+    def opened(self) -> onnx.ModelProto:
+        """The model, cut where the bundle's was."""
+        model = open_model(self.model)
+        is_whole = self.outputs.keys() == {value.name for value in model.graph.output}
+        return model if is_whole else cut_at(model, list(self.outputs))
 
     def require_same_work(self, peer: str, results: Mapping[str, Array]) -> None:
         """A peer may round after every operator, so it gets twice our tolerance."""

@@ -9,7 +9,6 @@ import onnx
 
 from gfxtune_runtime.devices import AttachedGpu
 from tuner.errors import InputError
-from tuner.frontend.onnx_model import open_model
 from tuner.peers.comparison import Job
 
 BUDGET_S = 2
@@ -24,7 +23,7 @@ def latency_us(job: Job, device: AttachedGpu) -> float:
         raise InputError(f"MIGraphX has bf16 from ROCm 6.4 on, and this is {migraphx.__version__}")
     device.open().close()  # makes it this thread's device
     with TemporaryDirectory() as scratch:
-        onnx.save(open_model(job.model), path := Path(scratch, "model.onnx"))
+        onnx.save(job.opened(), path := Path(scratch, "model.onnx"))
         shapes = {name: list(array.shape) for name, array in job.inputs.items()}
         program = migraphx.parse_onnx(str(path), map_input_dims=shapes)
     if job.precision in _LOWERINGS:

@@ -8,7 +8,6 @@ import torch
 
 from gfxtune_runtime.devices import AttachedGpu
 from tuner.errors import InputError
-from tuner.frontend.onnx_model import open_model
 from tuner.peers.comparison import Job
 from tuner.peers.torch_model import TorchModel, simplified
 
@@ -50,7 +49,7 @@ def latency_us(job: Job, device: AttachedGpu) -> float:
     if not (torch.version.hip if device.backend == "hip" else torch.version.cuda):
         raise InputError(f"PyTorch {torch.__version__} was not built for {device.name}")
     torch.cuda.set_device(device.index)
-    graph = simplified(open_model(job.model), {name: x.shape for name, x in job.inputs.items()})
+    graph = simplified(job.opened(), {name: x.shape for name, x in job.inputs.items()})
 
     def in_layout(layout: Any) -> float:
         model = TorchModel(graph, "cuda", getattr(torch, job.precision), layout)

@@ -11,6 +11,7 @@ from tests.written_out import compare, model_of, whole
 from tuner.errors import InputError
 from tuner.frontend import ranking, running_sums, scatters, sorting
 from tuner.frontend.example import failed_index_check
+from tuner.frontend.verification import verified_graph
 
 TIED = whole(-3, 4, 3, 37, 2).astype("f")
 LONG = np.iinfo(np.int64)
@@ -79,6 +80,13 @@ def test_top_k_breaks_ties_by_place(request, is_large, body, opset, x, k):
     if is_large:
         request.getfixturevalue("as_if_large")
     compare(body, {"x": x}, {"k": [k]}, opset, "y, i")
+
+
+def test_scores_that_nearly_tie_do_not_get_a_model_refused():
+    """Sums in another order differ in their last digits, which swaps some of these."""
+    weights = {"w": normal(512, 1, seed=1) + normal(512, 1000, scale=1e-3), "k": [1000]}
+    body = "s = MatMul(x, w)  v, y = TopK(s, k)"
+    verified_graph(model_of(body, {"x": normal(1, 512)}, weights))
 
 
 def test_top_k_of_nothing():
