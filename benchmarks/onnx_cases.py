@@ -166,7 +166,8 @@ def main() -> None:
         f" for `{target}`, exported and run with\n`run --cpu`: {passed.total()} pass,"
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
         "Any other operator is taken [on constants](models.md#operators).\n\n"
-        "## ONNX's operators\n\n| operator | cases passed | cases refused | note |\n|---|---|---|---|"
+        "## ONNX's operators\n\n"
+        "| operator | cases passed | cases refused | note |\n|---|---|---|---|"
     )
     turned_away = Counter(case.operator for case in everything if case.name in refused)
     for name in sorted(STANDARD_OPERATORS, key=str.lower):

@@ -177,6 +177,8 @@ class _Simplifier:
             self.add(in_fp32)
         elif operator_of(part) not in SUPPORTED_OPERATORS:
             raise UnsupportedFormError(operator_of(part))
+        elif foreign := next(filter(site.has_foreign_type, part.output), None):
+            raise site.refusal(f"the type {site.dtype(foreign)}")
         elif expansion := expansion_for(site):
             expansion(site)
         else:

@@ -105,14 +105,17 @@ class Site:
             raise self.refusal("an input whose type cannot be told")
         return helper.tensor_dtype_to_np_dtype(self.types[name].tensor_type.elem_type)
 
+    def _type_name(self, name: str) -> str | None:
+        """None for what is no tensor, or if it cannot be told: an earlier node is at fault."""
+        is_typed = name in self.types and self.types[name].tensor_type.elem_type
+        return self.dtype(name).name if is_typed else None
+
     def is_one_of(self, name: str, *dtypes: str) -> bool:
-        """False if the type cannot be told: an earlier node is then at fault."""
-        return name in self.types and self.dtype(name).name in dtypes
+        return self._type_name(name) in dtypes
 
     def has_foreign_type(self, name: str) -> bool:
         """One that no kernel has, such as float64."""
-        is_typed = name in self.types and bool(self.types[name].tensor_type.elem_type)
-        return is_typed and self.dtype(name).name not in DTYPES
+        return self._type_name(name) not in (None, *DTYPES)
 
     def constant(self, name: str) -> Array | None:
         """None unless it is small, and the model fixes it."""

@@ -166,6 +166,7 @@ def test_group_norm_bears_a_large_mean():
     [
         ("y = ReduceL2(x)", "ReduceL2 with integers"),
         ("y = Pow(x, x)", "Pow with an integer base"),
+        ("d = Cast<to=12>(x)  y = Cast<to=7>(d)", "Cast with the type uint32"),
         ("d = Cast<to=11>(x)  y = Cast<to=7>(d)", "Cast with float64 to an integer"),
     ],
 )
