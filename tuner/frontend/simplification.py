@@ -29,6 +29,7 @@ from tuner.frontend.operators import (
     is_foldable,
 )
 from tuner.frontend.refusals import Refusals
+from tuner.frontend.score_slices import SLICEABLE, in_slices
 from tuner.frontend.site import Site, UnsupportedFormError, static_shape
 from tuner.frontend.source import MAX_SMALL_ELEMENTS, Source
 
@@ -63,6 +64,21 @@ class _Simplifier:
         self.used |= {value.name for value in graph.output}
         self.index_checks = IndexChecks(source.inputs, self.value)
         self.doubles = Doubles()
+        self._may_be_scores = False
+        """Whether the present node's size is left for `require_sizes` to check."""
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        """Those that are known."""
+        shapes = {name: static_shape(type_) for name, type_ in self.types.items()}
+        return {name: shape for name, shape in shapes.items() if shape is not None}
+
+    def require_sizes(self, graph: onnx.GraphProto) -> None:
+        """Of all tensors but attention's scores and masks, which are never there as a whole."""
+        shapes = self.shapes
+        for node in in_slices(graph, shapes):
+            for name in node.output:
+                require_size(name, math.prod(shapes.get(name, ())))
 
     def check_indices(self, site: Site, position: int, low: Any, high: Any) -> None:
         self.index_checks.require(site, position, low, high)
@@ -84,6 +100,7 @@ class _Simplifier:
                 pending += missing
                 continue
             elif wanted not in values:
+                require_size(wanted, math.prod(static_shape(self.types.get(wanted)) or ()))
                 if not (results := self._evaluated(node := self.unfolded[wanted], values)):
                     return None
                 values.update(zip(node.output, results, strict=False))
@@ -130,8 +147,9 @@ class _Simplifier:
                 )
                 break
         shapes = [static_shape(self.types.get(name)) for name in node.output]
-        for name, shape in zip(node.output, shapes, strict=True):
-            require_size(name, math.prod(shape or ()))
+        if not self._may_be_scores:
+            for name, shape in zip(node.output, shapes, strict=True):
+                require_size(name, math.prod(shape or ()))
         return shapes
 
     def _operands(
@@ -202,6 +220,7 @@ class _Simplifier:
                 node.output.pop()
         elif operator_of(node) in RUNTIME_OPERATORS:
             node.output[1:] = [name if name in self.used else "" for name in node.output[1:]]
+        self._may_be_scores = node.op_type in SLICEABLE
         try:
             if operator_of(node) == "If":
                 self._add_branch(self._site(node))
@@ -215,10 +234,7 @@ class _Simplifier:
             raise InputError(f"{what} has invalid inputs or attributes: {error!r}") from error
 
 
-def simplified(
-    source: Source, shapes: Mapping[str, tuple[int, ...]]
-) -> tuple[list[onnx.NodeProto], Constants, list[IndexCheck]]:
-    """Copies of the nodes that remain, every constant, and the checks that a call needs."""
+def _finished(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> _Simplifier:
     simplifier = _Simplifier(source, shapes)
     refusals = Refusals(source.model.graph, source.weights)
     for node in source.model.graph.node:
@@ -228,4 +244,18 @@ def simplified(
             except UnsupportedFormError as error:
                 refusals.add(node, error.form)
     refusals.raise_if_any()
+    simplifier.require_sizes(source.model.graph)
+    return simplifier
+
+
+def shapes_of(source: Source, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, list[int]]:
+    """Of the model's tensors, from those of its inputs."""
+    return _finished(source, shapes).shapes
+
+
+def simplified(
+    source: Source, shapes: Mapping[str, tuple[int, ...]]
+) -> tuple[list[onnx.NodeProto], Constants, list[IndexCheck]]:
+    """Copies of the nodes that remain, every constant, and the checks that a call needs."""
+    simplifier = _finished(source, shapes)
     return simplifier.nodes, simplifier.constants, simplifier.index_checks.found
