@@ -35,6 +35,8 @@ _BOUND_BUT_FIRST = {
     *("CumSum", "OneHot", "TopK", "Trilu", "Unsqueeze", "Upsample"),
 }
 
+_ALWAYS_BOUND = {"sequence_lens"}
+"""ONNX's reference ignores it, and checks these models where ONNX Runtime cannot run them."""
 _RECURRENT = f"up to {MAX_STEPS} steps; Sigmoid, Tanh, Relu, LeakyRelu and HardSigmoid"
 _SCATTER = "of several updates of one element the last counts; no `mean`"
 _NOTES = {
@@ -112,9 +114,11 @@ def cases() -> Iterator[Case]:
         inputs = {v.name: np.asarray(x) for v, x in zip(model.graph.input, given, strict=True)}
         binds_rest = node.op_type in _BOUND_BUT_FIRST or node.op_type.startswith("Reduce")
         first = 0 if node.op_type in _BOUND_WHOLE else 1 if binds_rest else len(inputs)
-        for name in list(inputs)[first:]:
+        bound = [name for n, name in enumerate(inputs) if n >= first or name in _ALWAYS_BOUND]
+        for name in bound:
             model.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
-        del model.graph.input[first:]
+        for value in [value for value in model.graph.input if value.name in bound]:
+            model.graph.input.remove(value)
         outputs = {v.name: np.asarray(x) for v, x in zip(model.graph.output, wanted, strict=True)}
         yield Case(case.name.removeprefix("test_"), model, inputs, outputs)
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 from onnx import helper
 
 from tuner.errors import InputError
-from tuner.frontend.nodes import names_read_by
+from tuner.frontend.nodes import names_read_by, result_of
 from tuner.frontend.source import Source
 
 
@@ -42,4 +42,4 @@ def culprit(source: Source, attempt: Callable[[Source], object]) -> str:
     node = nodes[bisect_left(range(len(nodes) - 1), True, key=fails)]
     attributes = ", ".join(attribute.name for attribute in node.attribute)
     operator = f"{node.op_type} (with {attributes})" if attributes else node.op_type
-    return f"{operator} at {node.output[0]!r}"
+    return f"{operator} at {result_of(node)!r}"

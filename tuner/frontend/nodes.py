@@ -19,11 +19,16 @@ def operator_of(node: onnx.NodeProto) -> str:
     return node.op_type if node.domain in STANDARD_DOMAINS else f"{node.domain}.{node.op_type}"
 
 
+def result_of(node: onnx.NodeProto) -> str:
+    """The first output that it does not leave out."""
+    return next(filter(None, node.output), "")
+
+
 def label_of(node: onnx.NodeProto) -> str:
     """How a message names it."""
     if node.name:
         return f"{node.op_type} {node.name!r}"
-    result = next(filter(None, node.output), "").partition("\0")[0]
+    result = result_of(node).partition("\0")[0]
     return f"{node.op_type} at {result!r}"
 
 

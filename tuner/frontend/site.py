@@ -12,7 +12,7 @@ from onnx import helper, numpy_helper
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
-from tuner.frontend.nodes import label_of, operator_of
+from tuner.frontend.nodes import label_of, operator_of, result_of
 from tuner.frontend.onnx_model import attributes_of
 
 STORED = "\0stored"
@@ -56,7 +56,7 @@ class Site:
     def __init__(self, node: onnx.NodeProto, graph: Surroundings) -> None:
         self.node, self.graph, self.opset, self.types = node, graph, graph.opset, graph.types
         self.attributes = attributes_of(node)
-        self._stem = next(filter(None, node.output), "")
+        self._stem = result_of(node)
         self._made = 0
 
     def refusal(self, what: str) -> InputError:

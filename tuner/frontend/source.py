@@ -17,6 +17,7 @@ from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.errors import InputError
 from tuner.frontend.nodes import (
+    RUNTIME_DOMAIN,
     STANDARD_DOMAINS,
     graphs_in,
     in_running_order,
@@ -206,10 +207,12 @@ def source_of(model: onnx.ModelProto) -> Source:
         except (ValueError, TypeError) as error:
             raise InputError(f"the weight {name!r} is damaged: {error}") from error
     outputs = list(map(_declared_wide, graph.output))
-    others = [entry for entry in model.opset_import if entry.domain not in STANDARD_DOMAINS]
+    opsets = [helper.make_opsetid("", opset)]
+    if any(node.domain == RUNTIME_DOMAIN for node in with_inner_nodes(nodes)):
+        opsets.append(helper.make_opsetid(RUNTIME_DOMAIN, 1))
     light = helper.make_model(
         helper.make_graph(_widened(nodes, narrow), graph.name or "model", inputs, outputs, small),
-        opset_imports=[helper.make_opsetid("", opset), *others],
+        opset_imports=opsets,
         ir_version=max(model.ir_version, _FIRST_WITH_PLAIN_INITIALIZERS),
     )
     return Source(light, weights, {name: _NARROW[code] for name, code in narrow.items()})
