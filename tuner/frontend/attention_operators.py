@@ -140,7 +140,9 @@ def _total_length(site: Site, queries: int, capacity: int) -> int:
     """Of the longest sequence, with its new tokens. Unless the model fixes it, it must fit in the
     past's buffer, since it would otherwise decide the shape of the present."""
     if site.constant(site.input(6)) is not None:
-        return site.whole_number(6, "a total length")
+        if (total := site.whole_number(6, "a total length")) < queries:
+            raise site.fault(f"its total length of {total} is less than its {queries} queries")
+        return total
     if capacity < queries:
         raise site.refusal("a total length that the model does not fix, and no buffer to hold it")
     site.check_indices(6, queries, capacity)
@@ -182,6 +184,7 @@ def group_query_attention(site: Site) -> None:
         causal=[1],
         k_quant_type=[b"NONE"],
         v_quant_type=[b"NONE"],
+        kv_cache_bit_width=[0],
         qk_output=[0],
         sliding_window_cache=[0],
         smooth_softmax=[-1, 0],

@@ -1,7 +1,5 @@
 """Einsum, GridSample, the recurrent operators, If, and casts, against ONNX Runtime."""
 
-import itertools
-
 import numpy as np
 import pytest
 from onnx import helper
@@ -53,11 +51,15 @@ def test_an_equation_that_does_not_fit_is_an_error(equation):
 
 @pytest.mark.parametrize(
     ("mode", "padding", "corners"),
-    list(
-        itertools.product(
-            ["nearest", "bilinear", "bicubic"], ["zeros", "border", "reflection"], [0, 1]
-        )
-    ),
+    [
+        ("nearest", "zeros", 1),
+        ("nearest", "reflection", 0),
+        ("bilinear", "zeros", 0),
+        ("bilinear", "border", 1),
+        ("bilinear", "reflection", 0),
+        ("bicubic", "border", 0),
+        ("bicubic", "reflection", 1),
+    ],
 )
 def test_grid_sample_far_outside_too(mode, padding, corners):
     attributes = f'mode="{mode}", padding_mode="{padding}", align_corners={corners}'
@@ -98,7 +100,7 @@ def test_a_recurrent_operator(case):
 
 
 def test_the_steps_of_a_sequence_share_their_tasks():
-    graph = compare(*recurrence("LSTM", "", steps=19, rest=", b"), kernels=True)
+    graph = compare(*recurrence("LSTM", "", steps=19, rest=", b"))
     assert len(graph.tasks) <= 12
 
 

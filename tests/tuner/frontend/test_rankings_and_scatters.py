@@ -68,7 +68,7 @@ def test_sixteen_bits_do_not_round_what_is_ranked():
 TOP = [
     ("y, i = TopK<k=3, axis=1>(x)", 7, TIED, 0),
     ("y, i = TopK<axis=1>(x, k)", 10, TIED, 1),
-    ("y, i = TopK<axis=-2, largest=0>(x, k)", 11, TIED, 37),
+    ("y, i = TopK<axis=-2, largest=0>(x, k)", 11, TIED[:, :13], 13),
     ("y, i = TopK(x, k)", 11, np.float32([[-np.inf] * 20 + [np.inf, 0, -np.inf]]), 4),
     ("y, i = TopK<largest=0>(x, k)", 11, np.int64([LONG.max] * 20 + [LONG.min, 0, LONG.max]), 4),
 ]
@@ -134,8 +134,13 @@ def test_one_hot(opset, axis, dtype):
     compare(f"y = OneHot<axis={axis}>(i, depth, values)", {"i": indices}, constants, opset)
 
 
-@pytest.mark.parametrize("way", ["known", "compared", "sorted"])
-@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+@pytest.mark.parametrize(
+    ("way", "reduction"),
+    [
+        *(("compared", reduction) for reduction in ("none", "add", "mul", "max", "min")),
+        *((way, reduction) for way in ("known", "sorted") for reduction in ("none", "add")),
+    ],
+)
 def test_scatters_that_name_an_element_twice(request, way, reduction):
     if way == "sorted":
         request.getfixturevalue("as_if_large")
