@@ -52,7 +52,7 @@ def attention(site: Site) -> None:
     )
     scores = done.scaled, done.capped, done.biased, done.weights
     result = done.result if site.rank(site.input(0)) == 4 else merged_heads(site, done.result)
-    site.finish(result, key, value, scores[given.get("qk_matmul_output_mode", 0)])
+    site.finish_all(result, key, value, scores[given.get("qk_matmul_output_mode", 0)])
 
 
 def _are_unpadded(site: Site, position: int, key: str) -> str:
@@ -103,7 +103,7 @@ def projecting_attention(site: Site) -> None:
     results = [_with_padding_mask(site, query, key, value, mask_position=3)]
     if site.gives(1):
         results.append(site.concat([site.reshape(x, [1, *site.shape(x)]) for x in (key, value)], 0))
-    site.finish(*results)
+    site.finish_all(*results)
 
 
 def multi_head_attention(site: Site) -> None:
@@ -126,7 +126,7 @@ def multi_head_attention(site: Site) -> None:
     ):
         raise site.refusal("unidirectional, and more or fewer new keys than queries")
     key, value = after_past(site, site.input(6), key), after_past(site, site.input(7), value)
-    site.finish(_with_padding_mask(site, query, key, value, mask_position=4), key, value)
+    site.finish_all(_with_padding_mask(site, query, key, value, mask_position=4), key, value)
 
 
 def _grouped_heads(site: Site) -> list[str]:
@@ -219,4 +219,4 @@ def group_query_attention(site: Site) -> None:
     done = attend(
         site, query, seen_key, seen_value, biases, may_see_nothing=is_prompt and window > 0
     )
-    site.finish(merged_heads(site, done.result), key, value)
+    site.finish_all(merged_heads(site, done.result), key, value)

@@ -273,7 +273,7 @@ _IN_EVERY_FORM: dict[str, Expansion] = {
     "Scatter": scatters.scatter_elements,
     "ScatterElements": scatters.scatter_elements,
     "ScatterND": scatters.scatter_slices,
-    "SimplifiedLayerNormalization": normalisations.root_mean_square_norm,
+    "SimplifiedLayerNormalization": runtime_fusions.simplified_norm,
     "TensorScatter": scatters.tensor_scatter,
     "TopK": ranking.top_k,
     "com.microsoft.Attention": attention_operators.projecting_attention,

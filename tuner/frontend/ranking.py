@@ -66,7 +66,7 @@ def top_k(site: Site) -> None:
         raise site.fault(f"it takes {count} of {shape[axis]} elements")
     if not count:
         shape[axis] = 0
-        site.finish(
+        site.finish_all(
             *(site.literal(np.empty(shape, t)) for t in (site.dtype(site.input(0)), np.int64))
         )
         return
@@ -74,4 +74,6 @@ def top_k(site: Site) -> None:
     rows = _as_rows(site, axis)
     keys = _keys(site, rows, largest_wins)
     places = _places_of_largest(site, keys, count)
-    site.finish(_from_rows(site, take(site, rows, places), axis), _from_rows(site, places, axis))
+    site.finish_all(
+        _from_rows(site, take(site, rows, places), axis), _from_rows(site, places, axis)
+    )

@@ -213,4 +213,4 @@ def recurrent(site: Site) -> None:
             return whole
         return site.transpose(whole, 2, 0, 1, 3) if leading else site.transpose(whole, 1, 0, 2)
 
-    site.finish(*map(joined, zip(*runs, strict=True)))
+    site.finish_all(*map(joined, zip(*runs, strict=True)))

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tuner.frontend.normalisations import root_mean_square
+from tuner.frontend.normalisations import root_mean_square, root_mean_square_norm
 from tuner.frontend.site import Site
 
 _SKIP_EPSILON = 1e-12
@@ -36,6 +36,12 @@ def _layer_norm(site: Site, x: str, gain: str, shift: str) -> str:
     return site.emit("LayerNormalization", x, gain, shift, axis=-1, epsilon=epsilon)
 
 
+def simplified_norm(site: Site) -> None:
+    if site.gives(1):
+        raise site.refusal("its output number 2")
+    root_mean_square_norm(site)
+
+
 def skip_norm(site: Site) -> None:
     site.refuse_all_but("epsilon")
     is_simplified = site.node.op_type == "SkipSimplifiedLayerNormalization"
@@ -47,7 +53,7 @@ def skip_norm(site: Site) -> None:
         result = site.emit("Mul", site.emit("Div", total, deviation), site.input(2))
     else:
         result = _layer_norm(site, total, site.input(2), site.input(3))
-    site.finish(result, "", "", total)
+    site.finish_all(result, "", "", total)
 
 
 def embedding_norm(site: Site) -> None:
@@ -71,7 +77,7 @@ def embedding_norm(site: Site) -> None:
         lengths = site.reduce("ReduceSum", site.cast(is_token, np.int32), [1], keepdims=0)
     else:
         lengths = site.literal(np.zeros(batch, np.int32))
-    site.finish(_layer_norm(site, total, site.input(5), site.input(6)), lengths, total)
+    site.finish_all(_layer_norm(site, total, site.input(5), site.input(6)), lengths, total)
 
 
 def gelu(site: Site) -> None:

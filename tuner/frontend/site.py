@@ -222,7 +222,11 @@ class Site:
         """Whether the node has that output."""
         return any(self.node.output[position : position + 1])
 
-    def finish(self, *results: str) -> None:
+    def finish(self, result: str) -> None:
+        """Gives the node's first output."""
+        self.emit("Identity", result, out=self.node.output[0])
+
+    def finish_all(self, *results: str) -> None:
         """Gives the node's outputs, as far as it has them. An empty name is one that we lack."""
         for position, (out, result) in enumerate(zip_longest(self.node.output, results)):
             if out and not result:
