@@ -24,15 +24,49 @@ import tuner
 from hwparams.dtypes import DTYPES
 from strategies.tasks.dtypes import Array
 from tuner.frontend.onnx_model import opset_of
-from tuner.frontend.operators import ONLY_ON_CONSTANTS, SUPPORTED_OPERATORS
+from tuner.frontend.operators import RUNTIME_OPERATORS, STANDARD_OPERATORS
+from tuner.frontend.recurrent import MAX_STEPS
 from tuner.frontend.verification import verified_graph
 
 CASES_A_MODEL = 60
-_BOUND_WHOLE = {"ConstantOfShape", "Range"}
+_BOUND_WHOLE = {"ConstantOfShape", "If", "Range"}
 _BOUND_BUT_FIRST = {
     *("Dropout", "Expand", "Pad", "Reshape", "Resize", "Slice", "Split", "Squeeze", "Tile"),
-    *("Trilu", "Unsqueeze", "Upsample"),
+    *("CumSum", "OneHot", "TopK", "Trilu", "Unsqueeze", "Upsample"),
 }
+
+_ALWAYS_BOUND = {"sequence_lens"}
+"""ONNX's reference ignores it, and checks these models where ONNX Runtime cannot run them."""
+_RECURRENT = f"up to {MAX_STEPS} steps; Sigmoid, Tanh, Relu, LeakyRelu and HardSigmoid"
+_SCATTER = "of several updates of one element the last counts; no `mean`"
+_NOTES = {
+    "Attention": "a mask of floats or booleans",
+    "Cast": "[among the supported types, and through float64](models.md#types)",
+    "CumSum": "a fixed axis",
+    "Dropout": "not in training mode",
+    "GRU": _RECURRENT,
+    "GridSample": "floats",
+    "If": "a condition that follows from constants and shapes",
+    "LSTM": _RECURRENT,
+    "Mod": "integers",
+    "Not": "ONNX's cases are of opset 1",
+    "OneHot": "a fixed depth",
+    "Pow": "an integer base needs one fixed whole exponent",
+    "RNN": _RECURRENT,
+    "ScatterElements": _SCATTER,
+    "ScatterND": _SCATTER,
+    "TopK": "a fixed k; always sorted, and ties go to the earlier place",
+    "com.microsoft.Attention": "no rotary embedding, shared buffer or 4-D mask",
+    "com.microsoft.GroupQueryAttention": (
+        "causal; no `position_ids`, sinks, norms, `query_seqlens` or quantised cache"
+    ),
+    "com.microsoft.MultiHeadAttention": "no packed inputs or shared buffer",
+    "com.microsoft.RotaryEmbedding": "no packed batches",
+    "com.microsoft.SkipLayerNormalization": "without its mean and deviation as outputs",
+    "com.microsoft.SkipSimplifiedLayerNormalization": "without its deviation as an output",
+    "SimplifiedLayerNormalization": "without its deviation as an output",
+}
+"""What a reader of the table should know of an operator's forms."""
 
 
 @dataclass(frozen=True)
@@ -73,16 +107,18 @@ def cases() -> Iterator[Case]:
             for values in case.data_sets[0]
         )
         is_typed = all(str(getattr(x, "dtype", None)) in DTYPES for x in (*given, *wanted))
-        if others or "_expanded" in case.name or node.op_type not in SUPPORTED_OPERATORS:
+        if others or "_expanded" in case.name or node.op_type not in STANDARD_OPERATORS:
             continue
         if not is_typed or not all(isinstance(x, np.ndarray | np.generic) for x in given):
             continue
         inputs = {v.name: np.asarray(x) for v, x in zip(model.graph.input, given, strict=True)}
         binds_rest = node.op_type in _BOUND_BUT_FIRST or node.op_type.startswith("Reduce")
         first = 0 if node.op_type in _BOUND_WHOLE else 1 if binds_rest else len(inputs)
-        for name in list(inputs)[first:]:
+        bound = [name for n, name in enumerate(inputs) if n >= first or name in _ALWAYS_BOUND]
+        for name in bound:
             model.graph.initializer.append(numpy_helper.from_array(inputs.pop(name), name))
-        del model.graph.input[first:]
+        for value in [value for value in model.graph.input if value.name in bound]:
+            model.graph.input.remove(value)
         outputs = {v.name: np.asarray(x) for v, x in zip(model.graph.output, wanted, strict=True)}
         yield Case(case.name.removeprefix("test_"), model, inputs, outputs)
 
@@ -133,14 +169,26 @@ def main() -> None:
         f" {onnx.__version__}\nthat use only [supported types](precision.md). Each was tuned"
         f" for `{target}`, exported and run with\n`run --cpu`: {passed.total()} pass,"
         f" {len(refused)} are refused before tuning, and none is computed wrongly.\n\n"
-        "## Supported, with the number of cases passed\n\n"
-        + ", ".join(f"{name} {passed[name]}" for name in sorted(SUPPORTED_OPERATORS))
-        + f"\n\nOnly on constants and shapes: {', '.join(sorted(ONLY_ON_CONSTANTS))}.\n\n"
-        "## Refused cases\n\n| message | cases |\n|---|---|"
+        "Any other operator is taken [on constants](models.md#operators).\n\n"
+        "## ONNX's operators\n\n"
+        "| operator | cases passed | cases refused | note |\n|---|---|---|---|"
     )
+    turned_away = Counter(case.operator for case in everything if case.name in refused)
+    for name in sorted(STANDARD_OPERATORS, key=str.lower):
+        print(f"| {name} | {passed[name]} | {turned_away[name] or ''} | {_NOTES.get(name, '')} |")
+    print(
+        "\n## ONNX Runtime's operators\n\n"
+        "ONNX has no cases for these. The tests compare them with ONNX Runtime.\n\n"
+        "| operator | note |\n|---|---|"
+    )
+    for name in sorted(RUNTIME_OPERATORS, key=str.lower):
+        print(f"| {name} | {_NOTES.get(name, '')} |")
+    print("\n## Refused cases\n\n| message | cases |\n|---|---|")
     by_reason = defaultdict(list)
     for name, why in refused.items():
-        by_reason[why.partition(": '")[0].partition(" at '")[0]].append(name)
+        by_reason[why.partition(". The nodes")[0].removeprefix("unsupported operators: ")].append(
+            name
+        )
     for why, names in sorted(by_reason.items()):
         print(f"| {why} | {', '.join(names)} |")
 

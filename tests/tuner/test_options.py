@@ -21,6 +21,7 @@ DOCUMENTED = {
     "device": None,
     "shapes": None,
     "inputs": None,
+    "outputs": None,
     "dtype": None,
     "max_threads": None,
     "trials": None,
