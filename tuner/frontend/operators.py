@@ -43,7 +43,7 @@ RESULTS_OF_ANOTHER_TYPE = {
 
 SUPPORTED_OPERATORS = STANDARD_OPERATORS | RUNTIME_OPERATORS
 
-ALWAYS_FOLDED = frozenset("CumSum Mod ScatterND".split())
+ALWAYS_FOLDED = frozenset("CumSum Mod Range ScatterND".split())
 """Exporters compute large masks and positions with them, which NumPy does in one step."""
 
 _WRONG_IN_THE_REFERENCE = frozenset(

@@ -114,9 +114,12 @@ def rewritten(
     small = []
     large = {}
     for name, array in named.items():
-        if array.size > MAX_SMALL_ELEMENTS and array.dtype in _FLOATS:
+        # TVM would compute ahead what depends only on initializers, however large: a square mask
+        # from a row of positions, say.
+        if array.size > MAX_SMALL_ELEMENTS and (array.dtype in _FLOATS or array.dtype == np.int64):
             large[name] = array
-            inputs.append(helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, array.shape))
+            code = onnx.TensorProto.FLOAT if array.dtype in _FLOATS else onnx.TensorProto.INT64
+            inputs.append(helper.make_tensor_value_info(name, code, array.shape))
         else:
             small.append(numpy_helper.from_array(array, name))
     nodes = [ir.serde.serialize_node(node) for node in graph]

@@ -1,12 +1,14 @@
 """Masks that are bands take no memory, and scores that are fused away count against no limit."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from strategies.tasks import reference
-from strategies.tasks.masks import Mask
+from strategies.tasks.expression import Within
 from tests import models
 from tests.models import normal, parsed
 from tuner.errors import InputError
@@ -38,11 +40,15 @@ def two_layers(masking, length, rest="y = MatMul(p2, x)"):
     return parsed(body, inputs, weights), inputs
 
 
-@pytest.mark.parametrize("masking", ["as SDPA"])
+@pytest.mark.parametrize("masking", ["as SDPA", "with padding"])
 def test_nothing_grows_with_the_square_of_the_length(masking):
+    tracemalloc.start()
     graph = models.graph_of(two_layers(masking, 32768)[0])
+    _, most_bytes = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert most_bytes < 32768**2 / 4
     assert max(b.size for task in graph.tasks for b in task.buffers.values()) == 2 * 32768 * 8
-    assert all(Mask(step.task.body.scores).band for step in graph.steps)
+    assert all(step.task.body.scores.values[0].find(Within) for step in graph.steps)
 
 
 def test_scores_that_reach_memory_are_still_refused():
