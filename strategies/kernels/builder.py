@@ -126,11 +126,11 @@ class KernelBuilder:
     def bind(self, value: Value) -> Value:
         return T.Bind(value)
 
-    def bind_opaque(self, integer: Value) -> Value:
-        """An int32 that TVM's simplifier does not look into, since it stops at a register. It can
-        take minutes over nested minima and maxima."""
-        held = self.registers("opaque", 1, "int32")
-        held[0] = integer
+    def bind_opaque(self, value: Value) -> Value:
+        """TVM's simplifier goes through a bound value again at each use, which for a deep one can
+        take minutes. It stops at a register."""
+        held = self.registers("opaque", 1, str(value.ty.dtype))
+        held[0] = value
         return self.bind(held[0])
 
     @contextmanager

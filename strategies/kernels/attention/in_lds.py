@@ -179,12 +179,13 @@ class _Workgroup:
             products = kernel.load_lds(self.products, piece.query * pitch + piece.key, QUAD)
             scores.append(self.walker.scores(block, piece, unpack(products, QUAD)))
         highest = reduce(max_dropping_nan, (x for quad in scores for x in quad), running[0])
-        (highest,) = self.teams.combine("max", [highest], "float32")
+        (highest,) = self.teams.combine("max", [kernel.bind_opaque(highest)], "float32")
+        highest = kernel.bind_opaque(highest)
         shrink = exp((running[0] - highest) * gain)
         total = running[1] * shrink
         for piece, quad in zip(self.pieces, scores, strict=True):
             weights = [exp((score - highest) * gain) for score in quad]
-            total = kernel.bind(sum(weights, total))
+            total = kernel.bind_opaque(sum(weights, total))
             stored = pack([narrow(weight, self.weights.dtype) for weight in weights])
             place = self.mixing.left.index(piece.query, piece.key)
             kernel.store_lds(self.weights, place, stored, QUAD)

@@ -234,14 +234,14 @@ class _Workgroup:
         row = self.scoring.row
         nearest = row.size if row.lines_first else 1
         for bit in range(row.parts.bit_length() - 1):
-            value = self.kernel.bind(value)
+            value = self.kernel.bind_opaque(value)
             value = combine(value, shuffle_xor(value, nearest << bit))
-        return self.kernel.bind(value)
+        return self.kernel.bind_opaque(value)
 
     def _chunks(self, weights: list[Value]) -> list[Value]:
         """What the lane feeds to the second product, for one piece of the scores."""
         kernel, row = self.kernel, self.scoring.row
-        own = kernel.bind(pack([_narrow_weight(weight, self.dtype) for weight in weights]))
+        own = kernel.bind_opaque(pack([_narrow_weight(weight, self.dtype) for weight in weights]))
         if not row.repeats:
             return [kernel.bind(tirx.reinterpret("uint32x4", own))]
         # Each half of the wave needs the other's weights too, and in the same order.
@@ -273,7 +273,7 @@ class _Workgroup:
                     fast_exp2(multiply_add(x - highest, to_exponent, number(WEIGHT_EXPONENT)))
                     for x in piece
                 ]
-                total = kernel.bind(sum(weights, total))
+                total = kernel.bind_opaque(sum(weights, total))
                 block = line // self.scoring.row.fragments
                 chunks[Operand(LEFT, number_of_slice, block)] += self._chunks(weights)
             self.highest[line], self.totals[line] = highest, total
