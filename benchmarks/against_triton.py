@@ -3,10 +3,11 @@
 python -m benchmarks.against_triton [--triton-python PYTHON] [CHIP...]
 
 The work is a 4096^3 GEMM, and attention with 16 heads of 2048 x 128, both in fp16. Ours is the
-candidate with the best estimate, which may take a smaller tile to fill the chip evenly; so for the
-GEMM there is also our leanest with Triton's tile. Counts are of a wave, for each 2^20 multiply-adds
-of its matrix instructions. A full wait is one for all global loads; conflicts are the cycles that
-LDS loses, or `?` where an address passes through memory or an instruction that is not known.
+candidate with the best estimate, which may take a smaller tile to fill the chip evenly. So there is
+also the leanest of the next best, for the GEMM among those with Triton's tile. Counts are of a wave,
+for each 2^20 multiply-adds of its matrix instructions. A full wait is one for all global loads;
+conflicts are the cycles that LDS loses, or `?` where an address passes through memory or an
+instruction that is not known.
 """
 
 import argparse
@@ -35,7 +36,7 @@ from tuner.search.candidates import Candidate, Candidates
 
 CHIPS = ("gfx942", "gfx950", "gfx1100", "gfx1201")
 WORK = 2**20
-TRIED_WITH_TRITONS_TILE = 8
+TRIED_FOR_THE_LEANEST = 12
 Built = tuple[Candidate, bytes]
 """With the code of its kernel that has the matrix loop."""
 _HEADS = "float16[1, 16, 2048, 128]"
@@ -85,14 +86,14 @@ def by_estimate(task: Task, gpu: Gpu, tile: list[int] | None = None) -> Iterator
         yield from ((choice, k.code) for k in compiled.kernels if Assembly(k.code).main_loop)
 
 
-def leanest(task: Task, gpu: Gpu, tile: list[int]) -> Built:
+def leanest(task: Task, gpu: Gpu, tile: list[int] | None) -> Built:
     """Chosen by its counts, as Triton's settings were."""
 
     def cost(built: Built) -> list[float]:
         vector, lds, barriers = map(float, counts(built[1], gpu)[:3])
         return [lds, vector, barriers]
 
-    return min(islice(by_estimate(task, gpu, tile), TRIED_WITH_TRITONS_TILE), key=cost)
+    return min(islice(by_estimate(task, gpu, tile), TRIED_FOR_THE_LEANEST), key=cost)
 
 
 def counts(code: bytes, gpu: Gpu) -> list[str]:
@@ -129,9 +130,10 @@ def main() -> None:
             command = [options.triton_python, "-W", "ignore", str(script), chip, folder]
             tile = [int(side) for side in subprocess.check_output(command).split()]
             for name, task in tasks.items():
-                ours = {"gfxtune": next(by_estimate(task, gpu))}
-                if name == "gemm":
-                    ours["gfxtune, Triton's tile"] = leanest(task, gpu, tile)
+                ours = {
+                    "gfxtune": next(by_estimate(task, gpu)),
+                    "gfxtune, leanest": leanest(task, gpu, tile if name == "gemm" else None),
+                }
                 for label, (choice, code) in ours.items():
                     choices.append(f"{chip} {name} {label}: {choice.strategy} {choice.knobs}")
                     print_row(f"{chip} {name} {label}", counts(code, gpu))
