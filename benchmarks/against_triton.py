@@ -4,9 +4,9 @@ python -m benchmarks.against_triton [--triton-python PYTHON] [CHIP...]
 
 The work is a 4096^3 GEMM, and attention with 16 heads of 2048 x 128, both in fp16. Ours is the
 candidate with the best estimate, which may take a smaller tile to fill the chip evenly. So there is
-also the leanest of the next best, for the GEMM among those with Triton's tile. Counts are of a wave,
-for each 2^20 multiply-adds of its matrix instructions. A full wait is one for all global loads;
-conflicts are the cycles that LDS loses, or `?` where an address passes through memory or an
+also the leanest of the next best, for the GEMM among those with Triton's tile. Counts are of a
+wave, for each 2^20 multiply-adds of its matrix instructions. A full wait is one for all global
+loads; conflicts are the cycles that LDS loses, or `?` where an address passes through memory or an
 instruction that is not known.
 """
 
@@ -89,9 +89,9 @@ def by_estimate(task: Task, gpu: Gpu, tile: list[int] | None = None) -> Iterator
 def leanest(task: Task, gpu: Gpu, tile: list[int] | None) -> Built:
     """Chosen by its counts, as Triton's settings were."""
 
-    def cost(built: Built) -> list[float]:
+    def cost(built: Built) -> float:
         vector, lds, barriers = map(float, counts(built[1], gpu)[:3])
-        return [lds, vector, barriers]
+        return vector + lds + barriers
 
     return min(islice(by_estimate(task, gpu, tile), TRIED_FOR_THE_LEANEST), key=cost)
 
