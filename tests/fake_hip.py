@@ -40,6 +40,7 @@ PROTOTYPES = {
     "hipStreamEndCapture": "pp", "hipGraphInstantiateWithFlags": "ppz", "hipGraphLaunch": "pp",
     "hipGraphDestroy": "p", "hipGraphExecDestroy": "p", "hipDeviceGetPCIBusId": "pii",
     "hipDeviceTotalMem": "pi", "hipMemcpyHtoD": "ppz", "hipMemcpyDtoH": "ppz",
+    "hipGetDevice": "p",
 }  # fmt: skip
 C_TYPES = {"p": "void*", "z": "unsigned long", "u": "unsigned", "i": "int", "b": "unsigned char"}
 MI210 = {"name": "AMD Instinct MI210", "arch": "gfx90a:sramecc+:xnack-", "processors": 104}
@@ -59,6 +60,7 @@ def build(root, rocm):
         "  int state = PyGILState_Ensure();",
         f'  PyRun_SimpleStringFlags("import tests.fake_hip as f; f.install({rocm})", 0);',
         "  PyGILState_Release(state); } return forward(name, args); }",
+        'const char* hipGetErrorString(int code) { return "an error of the double"; }',
     ]
     for name, kinds in PROTOTYPES.items():
         if rocm >= 6 or not name.endswith("R0600"):
@@ -151,6 +153,8 @@ class Runtime:
         put(out, "Q", handle)
 
     def get(self, handle, kind):
+        if (handle, kind) == (0, "stream"):
+            return None  # the default stream
         require(self.objects.get(handle, [None])[0] == kind, 400)
         return self.objects[handle][1]
 
@@ -211,6 +215,9 @@ class Runtime:
 
     def hipGetDeviceCount(self, out):
         put(out, "i", len(self.devices))
+
+    def hipGetDevice(self, out):
+        put(out, "i", self.device)
 
     def hipSetDevice(self, index):
         require(index < len(self.devices), 101)
@@ -274,10 +281,12 @@ class Runtime:
         )
 
     def hipMemcpyHtoD(self, target, source, size):
-        self.rest_of(target, "device")[:size] = at(source, size)
+        if size:
+            self.rest_of(target, "device")[:size] = at(source, size)
 
     def hipMemcpyDtoH(self, target, source, size):
-        at(target, size)[:] = self.rest_of(source, "device")[:size]
+        if size:
+            at(target, size)[:] = self.rest_of(source, "device")[:size]
 
     def hipMemcpyDtoDAsync(self, target, source, *rest):
         self.copy(self.rest_of(target, "device"), self.rest_of(source, "device"), *rest)

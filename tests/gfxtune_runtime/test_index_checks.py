@@ -126,5 +126,5 @@ def test_a_program_that_ignores_the_checks_still_runs_the_bundle(machine):
     roles = [manifest["buffers"][check["buffer"]]["role"] for check in manifest["index_checks"]]
     assert (sorted(roles), manifest["outputs"]) == (["input", "intermediate"], ["y"])
     np.savez(machine.folder / "in.npz", **given())
-    machine(ROOT / "examples" / "run_bundle.py", "bundle", "in.npz", "out.npz", python=True)
+    machine(ROOT / "tests" / "manifest_program.py", "bundle", "in.npz", "out.npz", python=True)
     assert_right(dict(np.load(machine.folder / "out.npz")))

@@ -98,7 +98,7 @@ print(sorted(block.size for block, kind in hip.runtime.memory.values() if kind =
 def test_a_subfolder_runs_where_it_is(gfxtune, rocm, bundle):
     gfxtune.with_gpu(rocm[6], blocking_calls=True)
     assert gfxtune.json("bench", "bundle/64x256")["latency_us"] > 0
-    gfxtune(ROOT / "examples/run_bundle.py", "bundle/64x256", "in64.npz", "out.npz", python=True)
+    gfxtune(ROOT / "tests/manifest_program.py", "bundle/64x256", "in64.npz", "out.npz", python=True)
     assert_right(np.load(gfxtune.folder / "out.npz"), 64)
 
 

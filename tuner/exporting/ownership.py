@@ -16,6 +16,9 @@ JOURNAL = ".gfxtune-files"
 """While an export moves files, it stands in for the manifest: it lists the old and the new."""
 SCHEDULES = "schedules.json"
 SELF_CHECK = "self-check.npz"
+C_SOURCE = "model.c"
+C_HEADER = "model.h"
+_FIXED_NAMES = SCHEDULES, SELF_CHECK, C_SOURCE, C_HEADER
 _KERNEL_SUFFIXES = ".hsaco", ".cubin", ".ll", ".tir"
 _MANIFEST_KEYS = {"arch", "model_sha256", "buffers", "launches", "weights", "self_check"}
 _NOT_OURS = OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError
@@ -79,7 +82,7 @@ def _hashes_of_variant(folder: Path, manifest: Any) -> dict[str, str]:
     sha256s = {
         name: sha256
         for name, sha256 in manifest["files"].items()
-        if "/" not in name and (name in (SCHEDULES, SELF_CHECK) or name.endswith(_KERNEL_SUFFIXES))
+        if "/" not in name and (name in _FIXED_NAMES or name.endswith(_KERNEL_SUFFIXES))
     }
     is_borne_out = any(_has_content(folder / name, sha256) for name, sha256 in sha256s.items())
     if not is_borne_out or not manifest.keys() >= _MANIFEST_KEYS:
@@ -135,6 +138,11 @@ def _list_variant(listing: Listing, folder: Path, variant: Path) -> None:
     listing.sha256s[Path(SCHEDULES)] = sha256s[SCHEDULES]
 
 
+def _list_c_files_above_variants(listing: Listing, folder: Path) -> None:
+    sha256s = _manifest(folder)["c_files"]
+    listing.sha256s.update({Path(name): sha256s[name] for name in (C_SOURCE, C_HEADER)})
+
+
 def listing_of(folder: Path) -> Listing:
     """Empty unless the folder holds a bundle of ours, or what a killed export left of one."""
     listing = Listing()
@@ -144,4 +152,6 @@ def listing_of(folder: Path) -> Listing:
         for variant in _variants(folder):
             with suppress(*_NOT_OURS):
                 _list_variant(listing, folder, variant)
+        if listing.sha256s:  # Only then has a variant borne the manifest out.
+            _list_c_files_above_variants(listing, folder)
     return listing

@@ -1,11 +1,13 @@
 """Writes a run's winners as a bundle: a variant for each graph, and one file of weights."""
 
+import hashlib
 import io
 import json
 import zlib
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -27,6 +29,7 @@ from logs.store import Log
 from strategies.tasks.task import Task
 from tuner.checking.tolerances import SELF_CHECK_TOLERANCES, SENSITIVE_SHARE, coarsest
 from tuner.compiler.pipeline import COMPILE_DEADLINE_S, tir_of
+from tuner.exporting.c_source import c_files
 from tuner.exporting.folder import replacing
 from tuner.exporting.ownership import SCHEDULES, SELF_CHECK
 from tuner.exporting.schedules import schedules_json
@@ -86,6 +89,7 @@ class BundleWriter:
             variants = [self._variant(staged, graph, winners, weights) for graph in self._graphs]
             weights.save(staged / WEIGHTS)
             checksums = checksums_of(staged / WEIGHTS)
+            manifests = {}
             for variant, self_check in zip(variants, self._self_checks, strict=True):
                 variant.write(SELF_CHECK, self_check)
                 variant.write(SCHEDULES, schedules)
@@ -93,10 +97,24 @@ class BundleWriter:
                     for stem, text in zip(winners[task].stems, tirs[task].result(), strict=True):
                         variant.write(f"{stem}.tir", text.encode())
                 manifest = self._manifest(variant, weights.entries(), checksums)
-                (variant.folder / MANIFEST).write_text(manifest.to_json())
+                manifests[variant.folder.relative_to(staged)] = manifest
+            c_sha256s = self._write_c_files(staged, manifests)
+            for inner, manifest in manifests.items():
+                if not self._has_subfolders:
+                    manifest = replace(manifest, files=manifest.files | c_sha256s)
+                (staged / inner / MANIFEST).write_text(manifest.to_json())
             if self._has_subfolders:
                 (staged / SCHEDULES).write_bytes(schedules)
-                (staged / MANIFEST).write_text(self._index(variants))
+                (staged / MANIFEST).write_text(self._index(variants, c_sha256s))
+
+    def _write_c_files(self, staged: Path, manifests: Mapping[Path, Manifest]) -> dict[str, str]:
+        """Their hashes. They call HIP, so only a bundle for an AMD GPU has them."""
+        sha256s = {}
+        if self._gpu.arch.vendor == "amd":
+            for name, content in c_files(staged, manifests).items():
+                (staged / name).write_bytes(content)
+                sha256s[name] = hashlib.sha256(content).hexdigest()
+        return sha256s
 
     def _ask_for_tirs(
         self, trials: Mapping[str, Trial], compilers: Workers, stack: ExitStack
@@ -154,13 +172,14 @@ class BundleWriter:
             files={weights_file: ""} | variant.sha256s,
         )
 
-    def _index(self, variants: Sequence[VariantWriter]) -> str:
+    def _index(self, variants: Sequence[VariantWriter], c_sha256s: dict[str, str]) -> str:
         """The manifest above the subfolders."""
         index = {
             "format": FORMAT,
             "arch": self._run.setup.arch,
             "variants": [variant.folder.name for variant in variants],
-            "files": [SCHEDULES, WEIGHTS],
+            "files": [SCHEDULES, WEIGHTS, *c_sha256s],
+            "c_files": c_sha256s,
         }
         return json.dumps(index, indent=1)
 

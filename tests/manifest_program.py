@@ -1,6 +1,8 @@
-"""Runs a gfxtune bundle from its manifest, through HIP alone. It needs NumPy and safetensors.
+"""Runs a bundle from its manifest through HIP alone, as docs/formats.md tells a program to.
 
-    python run_bundle.py BUNDLE in.npz out.npz
+Release 0.3.0 had it as an example, so users' programs may be copies of it.
+
+    python manifest_program.py BUNDLE in.npz out.npz
 
 NumPy has no bf16, so such inputs and outputs are their bits, as uint16.
 It checks neither the files nor the indices in the inputs; docs/formats.md says how to.
