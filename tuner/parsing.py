@@ -1,4 +1,4 @@
-"""Times and shapes as users write them: on the command line, in a form, or in Python."""
+"""Times, shapes, names and precisions as users write them: in a command, a form or Python."""
 
 import operator
 import re
@@ -12,6 +12,17 @@ Shapes = dict[str, list[list[int]]]
 
 _SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
 _NUMBER_AND_UNIT = r"(\d+\.?\d*|\.\d+)\s*([a-z]*)\s*"
+_PRECISIONS = {
+    **dict.fromkeys(("fp32", "f32", "float32"), "fp32"),
+    **dict.fromkeys(("fp16", "f16", "float16", "half"), "fp16"),
+    **dict.fromkeys(("bf16", "bfloat16"), "bf16"),
+}
+
+
+def parse_precision(given: object) -> str:
+    """Also from a type of NumPy or PyTorch. What is unknown is left for `Choices` to refuse."""
+    name = getattr(given, "__name__", str(given))
+    return _PRECISIONS.get(name.strip().lower().removeprefix("torch."), name)
 
 
 def parse_seconds(text: str) -> float:
@@ -55,3 +66,11 @@ def _shapes_of_input(name: str, given: Any) -> list[list[int]]:
         return [[operator.index(extent) for extent in shape] for shape in several]
     except TypeError as error:
         raise InputError(f"the shape of {name!r} must be whole numbers, not {given!r}") from error
+
+
+def listed_names(given: Any) -> list[str]:
+    """In Python, one tensor's name or several. Each counts once."""
+    names = [given] if isinstance(given, str) else given
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"outputs must be a list of tensors' names, not {given!r}")
+    return list(dict.fromkeys(names))
