@@ -251,7 +251,9 @@ def test_rounding_is_numpys(dtype):
 
 def spoiled(random, dtype, tolerance):
     """A reference, and a result that is near one of the limits of the comparison."""
-    size = random.choice([0, 1, 63, 64, 500, 4000, 40_000], p=[0.02, 0.1, 0.2, 0.2, 0.2, 0.25, 0.03])
+    size = random.choice(
+        [0, 1, 63, 64, 500, 4000, 40_000], p=[0.02, 0.1, 0.2, 0.2, 0.2, 0.25, 0.03]
+    )
     reference = random.normal(size=size) * random.choice([1e-6, 1, 100, 2e4])
     slack = tolerance * (np.abs(reference) + scale_of(reference))
     result = reference + slack * random.uniform(-1, 1, size) * random.choice([0, 0.1, 0.42, 0.45])
