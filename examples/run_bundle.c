@@ -29,7 +29,7 @@ static void read_input(const char *path, const gfxtune_tensor *input) {
     void *host = malloc(input->bytes + 1);
     require(file && host, path, "cannot read it");
     require(fread(host, 1, input->bytes + 1, file) == input->bytes, path, "not the input's size");
-    require(hipMemcpyHtoD(input->data, host, input->bytes) == 0, path, "cannot copy it to the GPU");
+    require(hipMemcpyHtoD(input->data, host, input->bytes) == 0, path, "cannot upload it");
     fclose(file);
     free(host);
 }
@@ -38,7 +38,7 @@ static void write_output(const char *path, const gfxtune_tensor *output) {
     FILE *file = fopen(path, "wb");
     void *host = malloc(output->bytes + 1);
     require(file && host, path, "cannot write it");
-    require(hipMemcpyDtoH(host, output->data, output->bytes) == 0, path, "cannot copy from the GPU");
+    require(hipMemcpyDtoH(host, output->data, output->bytes) == 0, path, "cannot download it");
     size_t written = fwrite(host, 1, output->bytes, file);
     require(fclose(file) == 0 && written == output->bytes, path, "cannot write it");
     free(host);

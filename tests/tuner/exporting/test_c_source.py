@@ -122,6 +122,13 @@ def test_an_export_replaces_the_c_files_but_keeps_an_edited_one(bundles, tmp_pat
     assert contents(folder) == contents(bundles / new) | {"model.c.changed-1": b"edited"}
 
 
+def test_a_stray_manifest_cannot_claim_the_c_files(bundles, tmp_path):
+    for name in ("manifest.json", "model.c", "model.h"):
+        shutil.copy(bundles / "awkward" / name, tmp_path)
+    with pytest.raises(InputError, match="is not a bundle"):
+        put(bundles / "small", tmp_path)
+
+
 def test_a_users_own_model_c_in_a_released_bundle_is_left_alone(bundles, tmp_path):
     archive = ROOT / "tests" / "data" / "released" / "log2-bundle2.tar.xz"
     shutil.unpack_archive(archive, tmp_path, filter="data")

@@ -156,8 +156,8 @@ typedef struct GFXTUNE_NAME(instance) {
 } Instance;
 
 /* ---- HIP ----
- * Declared here, so that ROCm's headers need not be installed. These are the same from ROCm 5.7
- * on. Every handle is a pointer, and hipError_t is an int. */
+ * Declared here, so that ROCm's headers need not be installed. They are called alike from ROCm
+ * 5.7 on. Every handle is a pointer, and hipError_t is an int. */
 
 #ifdef __cplusplus
 extern "C" {
@@ -166,8 +166,9 @@ int hipInit(unsigned flags);
 int hipGetDeviceCount(int *count);
 int hipGetDevice(int *device);
 int hipSetDevice(int device);
-int hipGetDeviceProperties(void *properties, int device);
-int hipGetDevicePropertiesR0600(void *properties, int device) __attribute__((weak)); /* ROCm 6 */
+/* Every release has at least one of these two. The second came with ROCm 6. */
+int hipGetDeviceProperties(void *properties, int device) __attribute__((weak));
+int hipGetDevicePropertiesR0600(void *properties, int device) __attribute__((weak));
 const char *hipGetErrorString(int code);
 int hipMalloc(void **address, size_t bytes);
 int hipFree(void *address);
@@ -791,7 +792,8 @@ static gfxtune_status choose_device(int wanted, int *chosen, gfxtune_error *erro
             *chosen = device;
             return GFXTUNE_OK;
         }
-        add_to_message(&others, "%sdevice %d is %s", others.message[0] ? " and " : "", device, arch);
+        const char *separator = others.message[0] ? " and " : "";
+        add_to_message(&others, "%sdevice %d is %s", separator, device, arch);
     }
     return fail(error, GFXTUNE_NO_DEVICE, "the kernels are for %s, but %s", bundle()->arch,
                 others.message);
@@ -968,7 +970,7 @@ gfxtune_status GFXTUNE_NAME(create)(const char *folder, int device, Instance **c
                                     gfxtune_error *error) {
     if (created) *created = NULL;
     if (!folder || !created) {
-        return fail(error, GFXTUNE_BAD_ARGUMENT, "the folder or the place for the instance is NULL");
+        return fail(error, GFXTUNE_BAD_ARGUMENT, "`folder` or `created` is NULL");
     }
     TRY(choose_device(device, &device, error));
     Instance *instance = (Instance *)calloc(1, sizeof(Instance));

@@ -98,7 +98,8 @@ int GFXTUNE_NAME(device)(const struct GFXTUNE_NAME(instance) *instance);
 /* Puts a run on `stream`, a hipStream_t or NULL. It neither waits nor allocates. The inputs'
  * shapes choose the kernels. An output must not overlap another tensor. */
 gfxtune_status GFXTUNE_NAME(run)(struct GFXTUNE_NAME(instance) *instance,
-                                 const gfxtune_tensors *tensors, void *stream, gfxtune_error *error);
+                                 const gfxtune_tensors *tensors, void *stream,
+                                 gfxtune_error *error);
 
 /* Waits for the stream of the latest run, and reports an index that was out of range in that run.
  * Such an index gives wrong outputs but no stray access, and the instance stays usable. */
