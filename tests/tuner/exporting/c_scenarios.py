@@ -266,6 +266,17 @@ def spoiled(random, dtype, tolerance):
     return result.astype(dtype), reference.astype(dtype)
 
 
+def common_verdict(result, reference, tolerance, outliers):
+    """The Python runtime's, which the C code must share."""
+    with np.errstate(all="ignore"):
+        mismatch = model_mismatch(result, reference, tolerance, outliers)
+    numbers = map(c_double, (scale_of(reference), tolerance, outliers))
+    data = result.tobytes(), reference.tobytes()
+    status = LIBRARY.test_compare(*data, Dtype[result.dtype.name], c_size_t(result.size), *numbers)
+    assert status == (Status.SELF_CHECK_FAILED if mismatch else Status.OK), mismatch
+    return mismatch
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_the_verdicts_are_those_of_the_python_runtime(dtype):
     random, verdicts = np.random.default_rng(0), set()
@@ -273,10 +284,13 @@ def test_the_verdicts_are_those_of_the_python_runtime(dtype):
         tolerance, outliers = random.choice([1e-3, 3e-2]), random.choice([0, 1 / 2000])
         with np.errstate(all="ignore"):
             result, reference = spoiled(random, DTYPES[dtype], tolerance)
-            mismatch = model_mismatch(result, reference, tolerance, outliers)
-        numbers = map(c_double, (scale_of(reference), tolerance, outliers))
-        data = result.tobytes(), reference.tobytes()
-        status = LIBRARY.test_compare(*data, Dtype[dtype], c_size_t(result.size), *numbers)
-        assert status == (Status.SELF_CHECK_FAILED if mismatch else Status.OK), mismatch
+        mismatch = common_verdict(result, reference, tolerance, outliers)
         verdicts.add(mismatch and "average" in mismatch)
     assert verdicts == ({None, False, True} if "float" in dtype else {None, False})
+
+
+@pytest.mark.parametrize(("misses", "passes"), [(2, True), (3, False)])
+def test_only_so_many_results_may_miss_narrowly(misses, passes):
+    reference, result = np.ones((2, 4000), np.float32)
+    result[:misses] += 4e-3
+    assert (common_verdict(result, reference, 1e-3, 0) is None) == passes
