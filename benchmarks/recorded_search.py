@@ -16,8 +16,9 @@ from statistics import mean
 import numpy as np
 
 from strategies.tasks.dtypes import Array
+from tuner.search.interface import is_final_stretch
 from tuner.search.progress import Space
-from tuner.search.search import Search, is_final_stretch
+from tuner.search.search import Search
 
 
 def numeric(values: list[str]) -> Array:

@@ -14,7 +14,7 @@ from tuner.errors import GfxtuneError, TrialError
 from tuner.job.judges import Judge
 from tuner.job.recall import RECALLED_TRIALS
 from tuner.search.candidates import Candidate, Candidates
-from tuner.search.search import Search, is_final_stretch
+from tuner.search.interface import AskAndTell, is_final_stretch
 
 TICK_S = 0.1
 LOCAL_TRIALS_A_TASK = 4
@@ -80,7 +80,7 @@ class Loop:
         log: Log,
         run: Run,
         spaces: Sequence[Candidates],
-        search: Search,
+        search: AskAndTell,
         judge: Judge,
         started: float,
     ) -> None:
@@ -170,7 +170,7 @@ class Loop:
         allowance = _Allowance(
             budget,
             self._started,
-            lambda: None if only_unsolved else self.search.converged(patient=measured),
+            lambda: None if only_unsolved else self.search.converged(),
             LOCAL_TRIALS_A_TASK * len(self.spaces) if measured else 0,
         )
         threads = ThreadPoolExecutor(width)

@@ -14,11 +14,13 @@ from hwparams.matrix import MATRIX_INSTRUCTIONS
 from hwparams.occupancy import register_limit
 from hwparams.validation import schedule_checks
 from logs.instruction_numbers import NUMBERED_INSTRUCTIONS
+from logs.records import Trial
 from strategies.interface import Footprint, Knobs, keep, size_of
 from strategies.registry import STRATEGIES
 from strategies.tasks.dtypes import Array
 from strategies.tasks.task import Task
 from tuner.search.estimate import breakdown
+from tuner.search.floors import floors_us
 
 MAX_PER_FAMILY = 8000
 MAX_SLOWDOWN = 20
@@ -133,15 +135,26 @@ class Candidates:
                     return int(start + rows[0])
         return None
 
+    def number_of_trial(self, trial: Trial) -> int | None:
+        return self.number_of(Candidate(trial.strategy, trial.knobs))
+
     @property
     def estimates_us(self) -> Array:
         return np.concatenate([family.estimates_us for family in self._families])
 
-    def of_strategy(self, name: str) -> Array:
-        """A mask over all candidates."""
-        return np.repeat(
-            [family.strategy == name for family in self._families], np.diff(self._starts)
-        )
+    @property
+    def floors_us(self) -> Array:
+        """The least that each can be estimated at, whatever registers it turns out to use."""
+        floors = []
+        for family in self._families:
+            needs = STRATEGIES[family.strategy].footprints(self.task, self.gpu, family.knobs)
+            floors.append(np.broadcast_to(floors_us(needs, self.gpu), family.estimates_us.shape))
+        return np.concatenate(floors)
+
+    def of_strategy(self, name: str | None) -> Array | None:
+        """A mask over all candidates, or None if that strategy has none."""
+        is_of_it = [family.strategy == name for family in self._families]
+        return np.repeat(is_of_it, np.diff(self._starts)) if any(is_of_it) else None
 
     @property
     def feature_names(self) -> list[str]:

@@ -1,6 +1,5 @@
 """What the search knows about one task, and which of its candidates it would try next."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -10,11 +9,11 @@ import numpy as np
 
 from strategies.tasks.dtypes import Array
 from tuner.search.cost_model import FOLDS, CostModel, Examples
+from tuner.search.results import Results
 from tuner.search.surrogate import Surrogate, as_scores, coordinates_of
 
 MIN_RESULTS = 8
 """Working candidates that every task gets before any task gets more."""
-MAX_FRUITLESS_FAILURES = 24
 FAILURE_SLOWDOWN = 2
 """To the models, a failure looks this many times slower than the task's best."""
 SHORTLIST, WILD_CARDS, LEADERS = 1500, 1500, 3
@@ -62,13 +61,10 @@ def examples_of(
     )
 
 
-class Progress:
+class Progress(Results):
     def __init__(self, space: Space, names: Sequence[str]) -> None:
+        super().__init__(len(space.estimates_us), space.preferred)
         self.space, self._names = space, names
-        self.asked = np.zeros(len(space.estimates_us), bool)
-        self.results: dict[int, float] = {}
-        self.hints: list[int] = []
-        self.best_us, self.worked, self.pending, self.since_gain = math.inf, 0, set[int](), 0
         self._prior = np.log(space.estimates_us)
         self._model: CostModel | None = None
         self._guide = self._prior.copy()
@@ -94,18 +90,6 @@ class Progress:
         return Surrogate(self._coordinates.shape[1])
 
     @property
-    def open(self) -> Array:
-        preferred = self.space.preferred
-        if preferred is not None and (self.worked or len(self.results) < MIN_RESULTS):
-            return np.asarray(preferred & ~self.asked)
-        return ~self.asked
-
-    @property
-    def hopeless(self) -> bool:
-        failures = min(MAX_FRUITLESS_FAILURES, len(self.asked))
-        return not self.worked and len(self.results) >= failures
-
-    @property
     def urgency(self) -> tuple[int, float]:
         """Larger goes first: the fewest results, then the largest possible gain a trial."""
         started = self.worked + len(self.pending)
@@ -114,13 +98,6 @@ class Progress:
         return -min(started, MIN_RESULTS), gain_us / (
             started + self.since_gain + len(self.pending) + 1
         )
-
-    def tell(self, number: int, latency_us: float) -> None:
-        self.asked[number], self.results[number] = True, latency_us
-        self.pending.discard(number)
-        self.worked += latency_us < math.inf
-        self.since_gain = 0 if latency_us < 0.99 * self.best_us else self.since_gain + 1
-        self.best_us = min(self.best_us, latency_us)
 
     def examples(self) -> Examples:
         numbers, latencies_us = np.array(list(self.results)), np.array(list(self.results.values()))
@@ -204,17 +181,13 @@ class Progress:
 
     def ask(self, model: CostModel | None, random: np.random.Generator, local: bool) -> int:
         """With `local`, one knob away from the best so far, while such a candidate is left."""
-        is_open = self.open
-        self.hints = [number for number in self.hints if is_open[number]]
-        if self.hints:
-            chosen = self.hints[0]
-        else:
+        if (chosen := self.next_hint()) is None:
+            is_open = self.open
             near = is_open & self._near_leaders(1, 1) if local and self.worked else None
             if near is not None and near.any():
                 numbers = np.flatnonzero(near)
             else:
                 numbers = self._shortlist(is_open, random)
             chosen = int(numbers[np.argmax(self._merits(numbers, model, random))])
-        self.asked[chosen] = True
-        self.pending.add(chosen)
+        self.start(chosen)
         return chosen

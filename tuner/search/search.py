@@ -1,6 +1,5 @@
-"""Ask and tell, over the numbered candidates of several tasks."""
+"""The search of measured runs, which learns from the results where the estimate is wrong."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,6 +7,7 @@ from threadpoolctl import ThreadpoolController
 
 from strategies.tasks.dtypes import Array
 from tuner.search.cost_model import CostModel, Examples
+from tuner.search.interface import AskAndTell
 from tuner.search.progress import MIN_RESULTS, Features, Progress, Space, as_matrix, examples_of
 
 MIN_RESULTS_TO_LEARN = 16
@@ -16,15 +16,11 @@ WORTHWHILE_GAIN = 0.01
 LOOK_BACK = 0.4
 """The share of all trials, the latest, whose gain foretells that of as many again and more."""
 MIN_TRIALS_TO_CONVERGE = 60
-FINAL_STRETCH = 0.1
 
 
-def is_final_stretch(budget_used: float) -> bool:
-    """Whether to search only round the winners, from now to the end of the budget."""
-    return budget_used >= 1 - FINAL_STRETCH
+class Search(AskAndTell):
+    _tasks: list[Progress]
 
-
-class Search:
     def __init__(self, spaces: Sequence[Space], seed: int) -> None:
         self._names = sorted({name for space in spaces for name in space.names})
         self._tasks = [Progress(space, self._names) for space in spaces]
@@ -36,37 +32,24 @@ class Search:
         self._learned = -1
         self._threads = ThreadpoolController()
 
-    def hint(self, task: int, number: int) -> None:
-        """A candidate to try before any other of its task."""
-        self._tasks[task].hints.append(number)
-
     def teach(self, tried: Features, estimates_us: Array, latencies_us: Array) -> None:
         """Results of some other task, for the cost model alone; infinity for a failure."""
         features, numbers = as_matrix(tried, self._names), np.arange(len(latencies_us))
         self._lessons.append(examples_of(features, estimates_us, latencies_us, numbers))
 
     def tell(self, task: int, number: int, latency_us: float | None) -> None:
-        """None is a failure. The candidate need not have been asked for."""
-        self._tasks[task].tell(number, math.inf if latency_us is None else latency_us)
+        super().tell(task, number, latency_us)
         self._totals_us.append(sum(each.space.weight * each.best_us for each in self._tasks))
 
-    def best_us(self, task: int) -> float:
-        return self._tasks[task].best_us
-
-    def hopeless(self) -> list[int]:
-        """Tasks of which so many candidates failed, and none worked, that none will."""
-        return [number for number, task in enumerate(self._tasks) if task.hopeless]
-
-    def converged(self, patient: bool) -> str | None:
-        """Why more trials are unlikely to gain 1%, once that is so. An estimate, whose first pick
-        is close to its best, needs no patience."""
+    def converged(self) -> str | None:
+        """Why more trials are unlikely to gain 1%, once that is so."""
         if any(
             task.worked < MIN_RESULTS and (task.pending or task.open.any()) for task in self._tasks
         ):
             return None
         if not (trials := len(self._totals_us)):
             return "there is nothing to compute"
-        if patient and trials < max(MIN_TRIALS_TO_CONVERGE, 3 * MIN_RESULTS * len(self._tasks)):
+        if trials < max(MIN_TRIALS_TO_CONVERGE, 3 * MIN_RESULTS * len(self._tasks)):
             return None
         recent = int(LOOK_BACK * trials)
         gain = 1 - self._totals_us[-1] / self._totals_us[-1 - recent]
@@ -75,7 +58,6 @@ class Search:
         return f"the last {recent} trials gained {gain:.1%}, so more are unlikely to gain 1%"
 
     def ask(self, only_unsolved: bool = False, local: bool = False) -> tuple[int, int] | None:
-        """(task, candidate), never the same twice; None if there is nothing to try just now."""
         by_urgency = sorted(enumerate(self._tasks), key=lambda pair: pair[1].urgency, reverse=True)
         for number, task in by_urgency:
             if not (only_unsolved and (task.worked or task.pending)) and task.open.any():

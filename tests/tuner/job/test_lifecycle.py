@@ -79,16 +79,15 @@ def test_export_from_a_run_that_has_not_reached_every_task(gfxtune):
     runs_right(gfxtune)
 
 
-def test_every_convolution_gets_eight_compiled_candidates(tuned):
-    counted = "select count(binary_sha256) from trials group by task_id"
-    tasks = zip(tuned.json("show")["tasks"], rows(tuned, counted), strict=True)
-    compiled = [count for task, (count,) in tasks if task["name"].startswith(("conv", "matmul"))]
-    assert len(compiled) == 3 and min(compiled) >= 8
+def test_an_estimated_run_compiles_few_candidates_and_checks_its_winners(tuned):
+    tasks = rows(tuned, "select count(*), max(kept) from trials group by task_id")
+    assert len(tasks) == 5
+    assert all(trials <= 2 and has_checked_winner for trials, has_checked_winner in tasks)
 
 
 def test_a_second_tune_reuses_the_log_and_resume_adds_to_it(copied):
     before = copied.json("show")
-    for budget in ((), ("--trials", 20)):
+    for budget in ((), ("--trials", before["trials"])):
         again = copied.json(*TUNE, *budget)
         assert (again["trials"], again["tasks"]) == (before["trials"], before["tasks"])
     more = copied.json("resume", "--trials", 5)
@@ -191,7 +190,7 @@ def test_the_same_seed_gives_the_same_estimated_run(gfxtune):
 
 
 def test_with_no_budget_a_run_stops_by_itself_and_says_why(tuned):
-    assert "unlikely to gain 1%" in tuned.json("show")["stopped"]
+    assert tuned.json("show")["stopped"] == "no candidate left can beat the best"
 
 
 def test_a_rebuild_gives_the_files_schedules_though_the_log_has_faster_ones(copied):
@@ -229,7 +228,8 @@ def test_a_bundle_of_several_batch_sizes_picks_by_shape(gfxtune):
 
 
 def test_merged_and_pruned_logs_export_the_same_bundle(tuned, copied):
-    before, curve = copied.json("show"), copied.json("replay")
+    before = copied.json("resume", "--trials", 5)  # which lose, and so can be pruned
+    curve = copied.json("replay")
     (merged,) = copied.json("log", "merge", "gfxtune.db", "--log", "all.db")
     assert merged == {"runs": 1, "trials": before["trials"], "duplicates": 0}
     assert copied.json("log", "prune", "--log", "all.db")["trials"] > 0

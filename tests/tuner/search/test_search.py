@@ -87,7 +87,7 @@ def test_candidates_keep_within_the_gpu_and_near_the_best(target):
 
 def test_it_converges_and_says_why():
     search, trials = Search([space()], 0), 0
-    while not (reason := search.converged(patient=True)):
+    while not (reason := search.converged()):
         trials += len(run(search, 1))
     assert search.best_us(0) == LATENCIES.min()
     assert 60 <= trials < 200
