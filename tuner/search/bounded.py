@@ -16,7 +16,7 @@ from strategies.tasks.dtypes import Array
 from tuner.search.interface import AskAndTell
 from tuner.search.results import Results
 
-PATIENCE = 12
+PATIENCE = 8
 """Trials in a row that gain less than 1%, after which a task's other contenders are given up."""
 ROUNDING = 1e-9
 """Latencies that differ by this share are equal."""
