@@ -41,7 +41,9 @@ class Kind:
 TEXT = Kind(str, normalise=str)
 NUMBER = Kind(int)
 FILE = Kind(Path)
+PRECISION = Kind(str, parsing.parse_precision, normalise=parsing.parse_precision)
 SECONDS = Kind(str, parsing.parse_seconds, parsing.write_seconds)
+NAMES = Kind(list[str], normalise=parsing.listed_names)
 SHAPES = Kind(list[str], parsing.parse_shapes, parsing.write_shapes, parsing.listed_shapes)
 
 
@@ -99,7 +101,16 @@ class TuningOptions(TypedDict, total=False):
             schema={"description": "Real inputs, as an .npz file."},
         ),
     ]
-    dtype: Annotated[str | None, Option(TEXT, "Lowers the precision.", "fp16|bf16")]
+    outputs: Annotated[
+        Sequence[str] | None,
+        Option(
+            NAMES,
+            "Cuts the model at this tensor; repeat it for several.",
+            "NAME",
+            flag="output",
+        ),
+    ]
+    dtype: Annotated[str | None, Option(PRECISION, "Lowers the precision.", "fp16|bf16")]
     max_threads: Annotated[
         int | None, Option(NUMBER, "Caps the workgroup.", "N", schema={"le": MAX_NUMBER})
     ]

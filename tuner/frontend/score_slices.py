@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
+from tuner.frontend.nodes import names_read_by
 from tuner.frontend.onnx_model import attributes_of
 
 MAX_WHOLE_ELEMENTS = 1 << 26
@@ -116,7 +117,7 @@ def _needed(nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> list[o
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
         if not wanted.isdisjoint(node.output):
-            wanted.update(node.input)
+            wanted.update(names_read_by(node))
             kept.append(node)
     return kept[::-1]
 

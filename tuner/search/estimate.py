@@ -51,6 +51,12 @@ class Breakdown:
     latency_us: Any
 
 
+def as_loaded_by(task: Task, gpu: Gpu) -> Gpu:
+    """The GPU to estimate with. Its clock is only known to fall under 16-bit products, of which
+    the matrix cores make many more in a cycle than of fp32 ones."""
+    return replace(gpu, matrix_clock_mhz=0) if task.precision == "float32" else gpu
+
+
 def _throttling_us(need: Footprint, gpu: Gpu) -> Any:
     """What the power limit adds. It binds the chip as a whole, so the clock falls with the share
     of the time that all of its matrix cores together are busy."""
@@ -106,14 +112,15 @@ def breakdown(need: Footprint, gpu: Gpu) -> Breakdown:
 
 
 def roofline_us(task: Task, gpu: Gpu) -> float:
-    """The cheapest algorithm at the GPU's peak arithmetic rate, or the bytes at peak bandwidth."""
+    """One launch, and then the cheapest algorithm at the GPU's peak arithmetic rate, or the bytes
+    at peak bandwidth."""
     rates = [gpu.arch.fma_per_cu_clock]
     for dtype in {contraction.dtype for contraction in task.contractions}:
         rates.append(rates[0] * 2 if gpu.arch.has_dot2 and dtype == "float16" else 0)
         rates += [row.fma_per_cu_clock[gpu.arch.name] for row in instructions_of(gpu.arch, dtype)]
     flops = task.flops / max(strategy.saving(task) for strategy in STRATEGIES.values())
     arithmetic_us = flops / (2 * max(rates) * gpu.compute_units * gpu.clock_mhz)
-    return max(arithmetic_us, task.touched_bytes / (gpu.memory_gbps * 1e3))
+    return gpu.arch.launch_us + max(arithmetic_us, task.touched_bytes / (gpu.memory_gbps * 1e3))
 
 
 def estimate_compiled_us(
