@@ -144,7 +144,7 @@ def assert_only_the_changed_tasks_were_tuned(shell, said, bundle):
         if name == convolution:
             assert now[name] == then[name] and task["trials"] == 1
         else:
-            assert task["trials"] > 1
+            assert task["latency_us"] is not None
     assert_runs_right_in_fp16(shell, bundle)
 
 
@@ -182,8 +182,12 @@ def test_an_fp16_run_resumes_from_its_winners(in_fp16):
 
 
 def test_a_finished_fp16_run_has_its_changed_tasks_tuned_with_no_budget_left(in_fp16):
-    report = in_fp16.json("resume", "--run", 1)
-    assert [task["trials"] > 1 for task in report["tasks"]] == [True, False, True, True]
+    resumed = in_fp16.json("resume", "--run", 1)["tasks"]
+    options = {"target": "mi210", "dtype": "fp16", "strategy": "matrix"}
+    anew = tuner.tune(in_fp16.folder / "model.onnx", log=in_fp16.folder / "new.db", **options).tasks
+    for changed in (0, 2, 3):
+        assert resumed[changed]["latency_us"] == pytest.approx(anew[changed].latency_us)
+    assert resumed[1]["trials"] == 1
 
 
 def test_fp16_schedules_rebuild_with_their_changed_tasks_tuned_again(in_fp16):

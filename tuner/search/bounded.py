@@ -115,8 +115,8 @@ class BoundedSearch(AskAndTell):
         best_us = sum(task.space.weight * task.best_us for task in self._tasks)
         lowest_us = sum(task.space.weight * task.lowest_us for task in self._tasks)
         return (
-            f"the candidates left could gain at most {1 - lowest_us / best_us:.2%},"
-            f" and the last {PATIENCE} of their tasks each gained less than 1%"
+            f"no candidate left can gain more than {1 - lowest_us / best_us:.2%} in all,"
+            f" and {PATIENCE} trials in a row gained less than 1% wherever one might"
         )
 
     def ask(self, only_unsolved: bool = False, local: bool = False) -> tuple[int, int] | None:

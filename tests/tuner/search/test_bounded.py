@@ -55,7 +55,7 @@ def test_a_poor_estimate_with_a_low_floor_is_tried():
 def test_fruitless_contenders_are_given_up_with_what_they_could_gain(width):
     search = BoundedSearch([BoundedSpace(ESTIMATES_US, np.full(40, 8.0)), EXACT], 0)
     assert len(run(search, ESTIMATES_US.__getitem__, width)) == 2 + PATIENCE
-    assert "at most 10.00%" in search.converged()
+    assert "more than 10.00%" in search.converged()
 
 
 def test_a_budget_can_be_spent_to_the_last_candidate():
@@ -103,7 +103,7 @@ def test_the_pick_is_the_best_of_compiling_every_candidate(model, target):
     task, gpu = models.main_task(model), PRODUCTS[target]
     candidates = Candidates(task, gpu)
     # Few enough to compile, and with floors so close that the registers decide.
-    few = np.argsort(candidates.floors_us, kind="stable")[: 3 * PATIENCE : 3]
+    few = np.argsort(candidates.floors_us, kind="stable")[: 4 * PATIENCE : 4]
     space = BoundedSpace(candidates.estimates_us[few], candidates.floors_us[few])
     latencies_us = np.array([compile_and_estimate(task, gpu, candidates[n])[1] for n in few])
     assert (space.floors_us <= latencies_us * (1 + 1e-12)).all()
