@@ -108,12 +108,13 @@ class BoundedSearch(AskAndTell):
     def converged(self) -> str | None:
         if not self._tasks:
             return "there is nothing to compute"
-        if not all(task.worked and task.is_settled for task in self._tasks):
+        if not all(task.is_settled for task in self._tasks):
             return None
         if not any(task.contenders.any() for task in self._tasks):
             return "no candidate left can beat the best"
-        best_us = sum(task.space.weight * task.best_us for task in self._tasks)
-        lowest_us = sum(task.space.weight * task.lowest_us for task in self._tasks)
+        solved = [task for task in self._tasks if task.worked]
+        best_us = sum(task.space.weight * task.best_us for task in solved)
+        lowest_us = sum(task.space.weight * task.lowest_us for task in solved)
         return (
             f"no candidate left can gain more than {1 - lowest_us / best_us:.2%} in all,"
             f" and {PATIENCE} trials in a row gained less than 1% wherever one might"

@@ -79,6 +79,12 @@ def test_a_preferred_strategy_gives_way_only_if_it_always_fails():
     assert search.best_us(0) == ESTIMATES_US[0]
 
 
+def test_a_task_with_nothing_left_to_try_does_not_keep_the_others_going():
+    search = BoundedSearch([replace(EXACT, preferred=np.arange(40) == 20), EXACT], 0)
+    asked = run(search, lambda number: None if number == 20 else ESTIMATES_US[number])
+    assert sorted(asked) == [0, 20]
+
+
 @pytest.mark.parametrize("longest", [1, 2])
 @pytest.mark.parametrize("target", ["mi50", "mi300x", "rx-7900-xtx"])
 def test_the_floor_is_the_lowest_estimate_of_any_register_count(target, longest):
