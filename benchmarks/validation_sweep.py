@@ -18,7 +18,7 @@ from benchmarks.assembly import declared
 from benchmarks.layers import layer_model
 from hwparams.gpu import Gpu
 from hwparams.products import find_product
-from strategies.interface import cross, keep, product, size_of
+from strategies.interface import cross, keep, product
 from strategies.kernels.matrix_engine import matrix_tiles
 from strategies.kernels.tiling import Tiling
 from strategies.kernels.vector_engine import vector_tiles
@@ -36,7 +36,7 @@ DEADLINE_S = 300
 
 
 def sample(gpu: Gpu, count: int) -> Iterator[tuple[Task, Candidate]]:
-    """From the tilings before any of the search's filters."""
+    """From the tilings before any of the search's filters. One in five is past a limit for sure."""
     random, families = np.random.default_rng(0), []
     for dtype in ("float32", "float16"):
         model = layer_model(LAYERS, dtype)
@@ -48,10 +48,15 @@ def sample(gpu: Gpu, count: int) -> Iterator[tuple[Task, Candidate]]:
                     near = (tiled.threads <= 2048) & (
                         tiled.lds_bytes <= 3 * gpu.arch.lds_bytes // 2
                     )
-                    families.append((task, name, keep(knobs, tiled.is_sensible & near)))
+                    past = (tiled.threads > gpu.arch.max_threads) | (
+                        tiled.lds_bytes > gpu.arch.lds_bytes
+                    )
+                    wanted = tiled.is_sensible & near
+                    families.append((task, name, keep(knobs, wanted), past[wanted]))
     for number in range(count):
-        task, name, knobs = families[number % len(families)]
-        chosen = keep(knobs, random.integers(size_of(knobs)))
+        task, name, knobs, past = families[number % len(families)]
+        choices = np.flatnonzero(past) if number % 5 == 0 and past.any() else len(past)
+        chosen = keep(knobs, random.choice(choices))
         yield task, Candidate.of(name, chosen)
 
 

@@ -29,6 +29,7 @@ _SOURCES = (
     "tuner/measure/**/*.py",
     "tuner/search/candidates.py",
     "tuner/search/estimate.py",
+    "tuner/search/floors.py",
     "tuner/job/judges.py",
     "tuner/job/worker_side.py",
 )

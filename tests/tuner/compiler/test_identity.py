@@ -9,6 +9,7 @@ from tuner.compiler.identity import compiler_identity
 ENTRIES = ("tuner.job.judges", "tuner.job.worker_side", "tuner.measure.timing")
 PLUMBING = {
     "gfxtune_runtime.errors",
+    "logs.records",
     "tuner.errors",
     "tuner.garbage",
     "tuner.locking",
@@ -24,7 +25,12 @@ def files_on_a_candidates_way():
     paths = [ROOT.joinpath(*module.split(".")) for module in used - PLUMBING]
     sources = [path / "__init__.py" if path.is_dir() else path.with_suffix(".py") for path in paths]
     folders = {source.parent for source in sources}
-    data = [file for folder in folders for file in folder.glob("*.*") if file.suffix != ".py"]
+    data = [
+        file
+        for folder in folders
+        for file in folder.glob("*.*")
+        if file.suffix not in (".py", ".toml")
+    ]
     return {*sources, *data}
 
 

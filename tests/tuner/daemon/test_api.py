@@ -188,10 +188,12 @@ def test_an_upload_is_limited_whether_or_not_it_declares_its_size(daemon):
 
 
 def test_metrics(daemon):
+    worked = "select * from trials where cause is null"
+    before = len(rows(daemon.shell, worked))
     text = daemon.http.get("/metrics").text
     assert 'gfxtune_jobs{state="failed"}' in text
     counted = float(text.partition('gfxtune_trials_total{outcome="ok"} ')[2].split()[0])
-    assert 40 <= counted <= len(rows(daemon.shell))
+    assert 0 < before <= counted <= len(rows(daemon.shell, worked))
 
 
 def test_the_clients_errors(user, daemon):
