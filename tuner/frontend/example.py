@@ -52,6 +52,16 @@ def _tokens(random: np.random.Generator, check: IndexCheck, size: int, turn: int
     return values
 
 
+def _padding_mask(random: np.random.Generator, shape: tuple[int, ...], pads_left: bool) -> Array:
+    """It has no holes: with them, language models are far more sensitive than in use."""
+    length = shape[-1]
+    shortest = ceil_div(3 * length, 4)
+    lengths = random.integers(shortest, length, (*shape[:-1], 1), endpoint=True)
+    lengths.flat[-1] = shortest
+    positions = np.arange(length)
+    return (positions[::-1] if pads_left else positions) < lengths
+
+
 def _drawn(graph: Graph, port: Port, random: np.random.Generator, turn: int) -> Array:
     uses, size = graph.uses.of_buffers[port.buffer], math.prod(port.shape)
     for check in graph.index_checks:
@@ -64,15 +74,11 @@ def _drawn(graph: Graph, port: Port, random: np.random.Generator, turn: int) -> 
     values = values.reshape(port.shape)
     is_index = any(use.role is Role.INDEX for use in uses)
     if values.ndim and values.size and not is_index and np.isin(values, (0, 1)).all():
-        # A padding mask. With holes in it, language models are far more sensitive than in use.
-        length = values.shape[-1]
-        lengths = random.integers(-(-3 * length // 4), length, (*port.shape[:-1], 1), endpoint=True)
-        lengths.flat[-1] = -(-3 * length // 4)
-        values[...] = np.arange(length) < lengths
+        values[...] = _padding_mask(random, port.shape, pads_left=turn % 2 == 1)
     return values
 
 
-def examples_for_range(graph: Graph) -> int:
+def examples_needed(graph: Graph) -> int:
     """How many it takes to see enough tokens: more than one only for a short text."""
     sizes = {port.buffer: math.prod(port.shape) for port in graph.inputs.values()}
     vocabularies = (c for c in graph.index_checks if c.buffer in sizes and c.extent >= _VOCABULARY)

@@ -19,7 +19,7 @@ from strategies.tasks.task import Attention
 from tuner.checking.tolerances import MODEL_TOLERANCES, coarsest
 from tuner.errors import InputError
 from tuner.frontend.blame import culprit
-from tuner.frontend.example import example_inputs, examples_for_range
+from tuner.frontend.example import example_inputs, examples_needed
 from tuner.frontend.graph import Graph
 from tuner.frontend.kept import Kept
 from tuner.frontend.losses import Loss, run_watching_range, run_without_rounding
@@ -38,6 +38,7 @@ that any rounding changes entirely. So few results are no reason to double its w
 _SHARES_MENDED = 0.5, 0.75, 0.9, 0.98
 """Of the summed errors, one attempt after the other."""
 _LAYERS_NAMED = 5
+_SEEDED, _SAMPLE = "seeded inputs", "the sample"
 
 
 def _listed(losses: Sequence[Loss]) -> str:
@@ -135,25 +136,29 @@ class Verifier:
     def check(self, graph: Graph, sample: Mapping[str, Array] | None = None) -> None:
         """On the user's sample, or else on seeded inputs. `graph` is as imported. Raises
         InputError if no precision makes it right."""
-        inputs = example_inputs(graph) if sample is None else sample
-        what = "seeded inputs" if sample is None else "the sample"
+        if sample is not None:
+            self._note_if_unchecked(self._check_on(graph, sample, _SAMPLE), _SAMPLE)
+            return
+        self._note_if_unchecked(self._check_on(graph, example_inputs(graph), _SEEDED), _SEEDED)
+        if not {"float16", "bfloat16"}.isdisjoint(lowered(graph, self.dtype).dtypes):
+            for seed in range(1, examples_needed(graph)):
+                self._check_on(graph, example_inputs(graph, seed), _SEEDED)
+
+    def _check_on(self, graph: Graph, inputs: Mapping[str, Array], what: str) -> dict[str, Array]:
+        """Returns the outputs of what would ship."""
         dtypes = lowered(graph, self.dtype).dtypes
         tolerance = max(coarsest(MODEL_TOLERANCES, dtypes) * MARGIN, MODEL_TOLERANCES[WIDE])
-        if sample is None and "float16" in dtypes:
-            for seed in range(1, examples_for_range(graph)):
-                self._keep_overflows(graph, example_inputs(graph, seed), what)
         yardstick, outliers = _yardstick(self.source, graph, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
         if not yardstick.objection(outputs, tolerance, outliers):
-            self._note_if_unchecked(outputs, what)
-            return
+            return outputs
         shipped = lowered(graph, self.dtype, self.kept)
         exact, losses = run_without_rounding(shipped, inputs, self.flushes_subnormals)
         if fault := _import_fault(yardstick, exact, tolerance, outliers):
             raise self._refusal(inputs, tolerance, fault)
         mended: list[Loss] = []
         for is_last_resort in (False, True):
-            if is_last_resort and sample is None:
+            if is_last_resort and what == _SEEDED:
                 outliers = max(outliers, CHAOTIC_SHARE)
             done = mended
             for worst in _worst_first([x for x in losses if x.is_last_resort == is_last_resort]):
@@ -166,6 +171,7 @@ class Verifier:
             raise InputError(f"fp32 cannot mend what 16 bits lose in {_listed(losses)}: {fault}")
         if mended:
             self.note(f"kept in fp32, since 16 bits lose too much on {what}: {_listed(mended)}")
+        return outputs
 
 
 def verified_graph(

@@ -164,6 +164,21 @@ def test_an_overflow_on_one_special_token_is_found(special, tokens):
     models.assert_close(results, models.onnx_runtime(model, inputs), 1e-2)
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("special", [0, 2, 3, 29_999])
+def test_a_loss_on_one_special_token_of_a_short_text_is_found(special, dtype):
+    offsets = np.zeros((30_000, 1), "f")
+    offsets[special] = 500
+    weights = {"table": normal(30_000, 16), "offsets": offsets}
+    weights |= {"w": normal(16, 16, scale=0.25, seed=1), "v": normal(16, 16, seed=2)}
+    body = """e = Gather(table, ids) b = Gather(offsets, ids) a = MatMul(e, w) r = Add(a, b)
+              m = ReduceMean<axes=[2]>(r) c = Sub(r, m) y = MatMul(c, v)"""
+    inputs = {"ids": np.full((1, 2), special)}
+    model = parsed(body, inputs, weights)
+    results = verified_graph(model, dtype).evaluate(inputs)
+    models.assert_close(results, models.onnx_runtime(model, inputs), TOLERANCES[dtype])
+
+
 def test_a_16_bit_input_that_must_be_multiplied_in_fp32_is_widened():
     body = "a = Mul(x, big) b = MatMul(a, z) y = Div(b, big)"
     inputs = {"x": normal(16, 16, scale=30), "z": normal(16, 16, seed=1)}
