@@ -121,16 +121,22 @@ def saved(model, folder, name="model.onnx"):
     return folder / name
 
 
-def parsed(body, inputs, weights=None, opset=17):
-    """From ONNX's text syntax, with inputs like the given arrays. The output is `y`."""
-    head = f'<ir_version: 10, opset_import: ["": {opset}]>'
-    model = onnx.parser.parse_model(f"{head} g () => (y) {{ {body} }}")
+def from_text(body, inputs, weights, opsets, outputs="y"):
+    """From ONNX's text syntax, with inputs like the given arrays. `opsets` are by domain."""
+    imports = ", ".join(f'"{domain}": {version}' for domain, version in opsets.items())
+    head = f"<ir_version: 10, opset_import: [{imports}]>"
+    model = onnx.parser.parse_model(f"{head} g () => ({outputs}) {{ {body} }}")
     for name, array in inputs.items():
         code = helper.np_dtype_to_tensor_dtype(array.dtype)
         model.graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
     for name, array in (weights or {}).items():
         model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
-    return onnx.shape_inference.infer_shapes(model)
+    return model
+
+
+def parsed(body, inputs, weights=None, opset=17):
+    """The output is `y`, and its type is inferred."""
+    return onnx.shape_inference.infer_shapes(from_text(body, inputs, weights, {"": opset}))
 
 
 def normal(*shape, scale=1.0, mean=0.0, seed=0, dtype="float32"):

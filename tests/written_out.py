@@ -1,22 +1,14 @@
 """Models in ONNX's text syntax, compared with ONNX Runtime output by output."""
 
 import numpy as np
-import onnx.parser
 import onnxruntime
-from onnx import helper, numpy_helper
 
 from tests import models
 from tests.kernels import run_graph
 
 
 def model_of(body, inputs, constants=None, opset=20, outputs="y"):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "com.microsoft": 1]>'
-    model = onnx.parser.parse_model(f"{header} g () => ({outputs}) {{ {body} }}")
-    for name, array in inputs.items():
-        code = helper.np_dtype_to_tensor_dtype(array.dtype)
-        model.graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
-    for name, values in (constants or {}).items():
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(values), name))
+    model = models.from_text(body, inputs, constants, {"": opset, "com.microsoft": 1}, outputs)
     for value in model.graph.output:
         value.ClearField("type")
     return model

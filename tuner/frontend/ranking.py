@@ -6,27 +6,13 @@ import numpy as np
 
 from hwparams.occupancy import ceil_div
 from tuner.frontend.lookups import take
-from tuner.frontend.site import Site, around
+from tuner.frontend.site import Site
 from tuner.frontend.sorting import first_in_order
 
 _FEW_PAIRS = 2**20
 """So few are compared sooner than their row could be narrowed down."""
 _MAX_CANDIDATES = 512
 """That one narrowing leaves, unless more than half as many are wanted."""
-
-
-def _as_rows(site: Site, axis: int) -> str:
-    before, length, after = around(site.shape(x := site.input(0)), axis)
-    moved = site.transpose(site.reshape(x, [before, length, after]), 0, 2, 1)
-    return site.reshape(moved, [before * after, length])
-
-
-def _from_rows(site: Site, rows: str, axis: int) -> str:
-    shape = site.shape(site.input(0))
-    before, _, after = around(shape, axis)
-    shape[axis] = site.shape(rows)[1]
-    moved = site.transpose(site.reshape(rows, [before, after, shape[axis]]), 0, 2, 1)
-    return site.reshape(moved, shape)
 
 
 def _keys(site: Site, rows: str, largest_wins: bool) -> str:
@@ -64,16 +50,16 @@ def top_k(site: Site) -> None:
     count = site.attributes["k"] if "k" in site.attributes else site.whole_number(1, "a k")
     if not 0 <= count <= shape[axis]:
         raise site.fault(f"it takes {count} of {shape[axis]} elements")
+    shape[axis] = count
     if not count:
-        shape[axis] = 0
         site.finish_all(
             *(site.literal(np.empty(shape, t)) for t in (site.dtype(site.input(0)), np.int64))
         )
         return
     largest_wins = bool(site.attributes.get("largest", 1))
-    rows = _as_rows(site, axis)
+    rows = site.as_rows(site.input(0), axis)
     keys = _keys(site, rows, largest_wins)
     places = _places_of_largest(site, keys, count)
     site.finish_all(
-        _from_rows(site, take(site, rows, places), axis), _from_rows(site, places, axis)
+        site.from_rows(take(site, rows, places), axis, shape), site.from_rows(places, axis, shape)
     )

@@ -149,17 +149,9 @@ def _scattered_along(site: Site, data: str, indices: str, updates: str, axis: in
             return site.concat(
                 [_scattered_along(site, reached, indices, updates, axis), rest], other
             )
-    before, slots, after = around(shape, axis)
-
-    def as_rows(x: str) -> str:
-        length = site.shape(x)[axis]
-        moved = site.transpose(site.reshape(x, [before, length, after]), 0, 2, 1)
-        return site.reshape(moved, [before * after, length])
-
-    places = as_rows(from_the_start(site, indices, slots))
-    data, updates = (_per_slice(site, as_rows(x)) for x in (data, updates))
-    rows = site.reshape(_scattered(site, data, places, updates), [before, after, slots])
-    return site.reshape(site.transpose(rows, 0, 2, 1), shape)
+    places = site.as_rows(from_the_start(site, indices, shape[axis]), axis)
+    data, updates = (_per_slice(site, site.as_rows(x, axis)) for x in (data, updates))
+    return site.from_rows(_scattered(site, data, places, updates), axis, shape)
 
 
 def scatter_elements(site: Site) -> None:

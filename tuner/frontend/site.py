@@ -185,6 +185,18 @@ class Site:
     def transpose(self, x: str, *order: int) -> str:
         return x if list(order) == sorted(order) else self.emit("Transpose", x, perm=order)
 
+    def as_rows(self, x: str, axis: int) -> str:
+        """A matrix whose rows run along that axis."""
+        before, length, after = around(self.shape(x), axis)
+        moved = self.transpose(self.reshape(x, [before, length, after]), 0, 2, 1)
+        return self.reshape(moved, [before * after, length])
+
+    def from_rows(self, rows: str, axis: int, shape: Sequence[int]) -> str:
+        """The inverse of `as_rows`, for a result of that shape."""
+        before, length, after = around(shape, axis)
+        moved = self.transpose(self.reshape(rows, [before, after, length]), 0, 2, 1)
+        return self.reshape(moved, shape)
+
     def slice(self, x: str, axis: int, start: int, end: int, step: int = 1) -> str:
         shape = self.shape(x)
         if (start, end, step) == (0, shape[axis], 1):

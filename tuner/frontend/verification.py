@@ -136,18 +136,18 @@ class Verifier:
     def check(self, graph: Graph, sample: Mapping[str, Array] | None = None) -> None:
         """On the user's sample, or else on seeded inputs. `graph` is as imported. Raises
         InputError if no precision makes it right."""
-        if sample is not None:
-            self._note_if_unchecked(self._check_on(graph, sample, _SAMPLE), _SAMPLE)
-            return
-        self._note_if_unchecked(self._check_on(graph, example_inputs(graph), _SEEDED), _SEEDED)
-        if not {"float16", "bfloat16"}.isdisjoint(lowered(graph, self.dtype).dtypes):
-            for seed in range(1, examples_needed(graph)):
-                self._check_on(graph, example_inputs(graph, seed), _SEEDED)
-
-    def _check_on(self, graph: Graph, inputs: Mapping[str, Array], what: str) -> dict[str, Array]:
-        """Returns the outputs of what would ship."""
+        inputs, what = (example_inputs(graph), _SEEDED) if sample is None else (sample, _SAMPLE)
         dtypes = lowered(graph, self.dtype).dtypes
         tolerance = max(coarsest(MODEL_TOLERANCES, dtypes) * MARGIN, MODEL_TOLERANCES[WIDE])
+        self._note_if_unchecked(self._check_on(graph, inputs, what, tolerance), what)
+        if sample is None and not {"float16", "bfloat16"}.isdisjoint(dtypes):
+            for seed in range(1, examples_needed(graph)):
+                self._check_on(graph, example_inputs(graph, seed), what, tolerance)
+
+    def _check_on(
+        self, graph: Graph, inputs: Mapping[str, Array], what: str, tolerance: float
+    ) -> dict[str, Array]:
+        """Returns the outputs of what would ship."""
         yardstick, outliers = _yardstick(self.source, graph, inputs), graph.tipped_share
         outputs = self._run(graph, inputs, what)
         if not yardstick.objection(outputs, tolerance, outliers):
